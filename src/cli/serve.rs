@@ -172,11 +172,9 @@ fn start_logging(filter: &str, format: LogFormat) -> Result<()> {
     if let Some(word) = filter.split(',').find(|part| !part.contains('=') && part.parse::<LevelFilter>().is_err()) {
         anyhow::bail!("--log takes error, warn, info, debug, trace, off or TARGET=LEVEL, not {word:?}");
     }
-    // The engine's errors come back to us, to be reported once and in our own words. At lower levels
-    // the database driver would log items, and the HTTP/2 library headers.
-    let quiet = "warn,fjall=off,lsm_tree=off,sfa=off";
+    // At lower levels the database driver would log items, and the HTTP/2 library headers.
     let filter =
-        EnvFilter::try_new(format!("{quiet},{filter},tokio_postgres=off,h2=off")).context("--log is not a filter")?;
+        EnvFilter::try_new(format!("warn,{filter},tokio_postgres=off,h2=off")).context("--log is not a filter")?;
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false);
     match format {
         LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).init(),

@@ -9,32 +9,26 @@ use bytes::Bytes;
 
 use crate::model::Result;
 
-/// Keys are kept apart by how they are used, so that each kind can be tuned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Space {
-    /// Small values, read by random key.
-    Items = 0,
-    /// Large values, written once.
-    Bodies = 1,
-    /// Small values, appended at one end of a range and removed at the other.
-    Queues = 2,
-}
-
 /// Sets a key, or without a value removes it.
 #[derive(Clone, Debug)]
 pub struct Write {
-    pub space: Space,
     pub key: Vec<u8>,
     pub value: Option<Bytes>,
+    /// A promise that the key is absent, which makes its removal cheaper. It is safe to leave unmade.
+    pub is_new: bool,
 }
 
 pub type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>;
+pub type VisitKey<'a> = &'a mut dyn FnMut(&[u8]) -> ControlFlow<()>;
 
 pub trait View: Send + Sync {
-    fn get(&self, space: Space, key: &[u8]) -> Result<Option<Bytes>>;
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
 
     /// Visits keys and values in order.
-    fn scan(&self, space: Space, range: Range<Vec<u8>>, visit: Visit) -> Result<()>;
+    fn scan(&self, range: Range<Vec<u8>>, visit: Visit) -> Result<()>;
+
+    /// The same without reading the values, which may be large or damaged.
+    fn scan_keys(&self, range: Range<Vec<u8>>, visit: VisitKey) -> Result<()>;
 }
 
 pub trait Engine: Send + Sync {
@@ -53,7 +47,7 @@ pub trait Engine: Send + Sync {
     }
 
     /// Gives back space if it holds far more than `live_bytes`. Old views pin old files, so it
-    /// calls `renew` to have them replaced; that also makes a commit, which it may rely on.
+    /// calls `renew` to have them replaced.
     fn reclaim(&self, _live_bytes: u64, _renew: &dyn Fn() -> Result<()>) -> Result<()> {
         Ok(())
     }

@@ -1,15 +1,15 @@
 //! Every key of the embedded backend, and how changes become writes to them.
 //!
-//! | Space  | Key                                                 | Value       |
-//! | ------ | --------------------------------------------------- | ----------- |
-//! | Queues | 0, container                                        | `Container` |
-//! | Queues | 1, container                                        | nothing: it is deleted, and being swept |
-//! | Items  | 2, container, item key                              | `Header` without its key |
-//! | Bodies | 3, container, revision                              | JSON        |
-//! | Queues | 4, container, index, time, revision                 | `Header`    |
-//! | Queues | 5, container, sequence                              | `Event`     |
-//! | Queues | 6, container, subscription, sequence                | `Lease`     |
-//! | Queues | 7, container, subscription, return time, sequence   | `Lease`     |
+//! | Key                                               | Value       |
+//! | ------------------------------------------------- | ----------- |
+//! | 0, container                                      | `Container` |
+//! | 1, container                                      | nothing: it is deleted, and being swept |
+//! | 2, container, item key                            | `Header` without its key |
+//! | 3, container, revision                            | JSON        |
+//! | 4, container, index, time, revision               | `Header`    |
+//! | 5, container, sequence                            | `Event`     |
+//! | 6, container, subscription, sequence              | `Lease`     |
+//! | 7, container, subscription, return time, sequence | `Lease`     |
 //!
 //! A container is its identity. Numbers take eight bytes, big-endian, and values are in postcard.
 //! A body is written once and stays in place when its item expires: the event points at it.
@@ -19,7 +19,7 @@ use std::{collections::HashSet, ops::Range};
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::engine::{Space, Write};
+use super::engine::Write;
 use crate::{
     model::{Body, Error, Event, Header, Index, ItemKey, Lease, Position, Result, Revision, Sequence, Timestamp, Ttl},
     storage::{Changes, Effect},
@@ -42,18 +42,10 @@ impl Table {
     pub const CONTENTS: [Self; 6] =
         [Self::Items, Self::Bodies, Self::Indexes, Self::Events, Self::Leases, Self::Returns];
 
-    pub fn space(self) -> Space {
-        match self {
-            Self::Items => Space::Items,
-            Self::Bodies => Space::Bodies,
-            _ => Space::Queues,
-        }
-    }
-
     pub fn all(self) -> Key {
         let mut bytes = Vec::with_capacity(64);
         bytes.push(self as u8);
-        Key { space: self.space(), bytes }
+        Key { bytes }
     }
 
     pub fn of(self, container: u64) -> Key {
@@ -64,7 +56,6 @@ impl Table {
 /// A key, or the prefix of some.
 #[derive(Clone)]
 pub struct Key {
-    pub space: Space,
     pub bytes: Vec<u8>,
 }
 
@@ -107,12 +98,22 @@ impl Key {
         self.clone().position(from).bytes..self.position(Position::after(until)).bytes
     }
 
+    /// Sets a key that may be present.
     pub fn set(self, value: impl Into<Bytes>) -> Write {
-        Write { space: self.space, key: self.bytes, value: Some(value.into()) }
+        self.write(value, false)
+    }
+
+    /// Sets a key that is absent.
+    pub fn add(self, value: impl Into<Bytes>) -> Write {
+        self.write(value, true)
+    }
+
+    fn write(self, value: impl Into<Bytes>, is_new: bool) -> Write {
+        Write { key: self.bytes, value: Some(value.into()), is_new }
     }
 
     pub fn remove(self) -> Write {
-        Write { space: self.space, key: self.bytes, value: None }
+        Write { key: self.bytes, value: None, is_new: false }
     }
 }
 
@@ -164,25 +165,28 @@ pub fn translate(changes: &Changes, writes: &mut Vec<Write>) -> Result<()> {
     batch.writes.push(Table::Containers.of(container).set(encode(&changes.container)?));
 
     // One commit must not write a key twice, as it would for an item that expires and is recreated.
-    let mut rewritten = HashSet::new();
+    let (mut rewritten, mut expired) = (HashSet::new(), HashSet::new());
     if !changes.expirations.is_empty() {
         rewritten.extend(changes.items.iter().filter_map(|change| Some(&change.new.as_ref()?.0.key)));
     }
     for expiration in &changes.expirations {
-        batch.remove_item(&expiration.item, rewritten.contains(&expiration.item.key), expiration.has_body);
-        batch.writes.push(event(container, expiration.sequence).set(encode(expiration)?));
+        let key = &expiration.item.key;
+        let is_rewritten = rewritten.contains(key);
+        expired.extend(is_rewritten.then_some(key));
+        batch.remove_item(&expiration.item, is_rewritten, expiration.has_body);
+        batch.writes.push(event(container, expiration.sequence).add(encode(expiration)?));
     }
     for change in &changes.items {
         if let Some(old) = &change.old {
             batch.remove_item(old, change.new.is_some(), false);
         }
         if let Some((header, body)) = &change.new {
-            batch.add_item(header, body)?;
+            batch.add_item(header, body, change.old.is_none() && !expired.contains(&header.key))?;
         }
     }
     for (restored, json) in &changes.restored_events {
-        batch.writes.push(event(container, restored.sequence).set(encode(restored)?));
-        batch.writes.extend(restored.has_body.then(|| body(container, restored.item.revision).set(json.0.clone())));
+        batch.writes.push(event(container, restored.sequence).add(encode(restored)?));
+        batch.writes.extend(restored.has_body.then(|| body(container, restored.item.revision).add(json.0.clone())));
     }
     for removed in &changes.removed_events {
         batch.remove_event(removed);
@@ -203,12 +207,12 @@ impl Batch<'_> {
         header.position().map(|(which, position)| index(self.container, which).position(position))
     }
 
-    fn add_item(&mut self, header: &Header, json: &Body) -> Result<()> {
+    fn add_item(&mut self, header: &Header, json: &Body, is_new: bool) -> Result<()> {
         let fields = encode(&(header.revision, header.write_time, header.ttl, header.bytes))?;
-        self.writes.push(item(self.container, &header.key).set(fields));
-        self.writes.push(body(self.container, header.revision).set(json.0.clone()));
+        self.writes.push(item(self.container, &header.key).write(fields, is_new));
+        self.writes.push(body(self.container, header.revision).add(json.0.clone()));
         if let Some(entry) = self.index_entry(header) {
-            self.writes.push(entry.set(encode(header)?));
+            self.writes.push(entry.add(encode(header)?));
         }
         Ok(())
     }
@@ -227,14 +231,15 @@ impl Batch<'_> {
     fn change_lease(&mut self, subscription: u64, old: Option<Lease>, new: Option<Lease>) -> Result<()> {
         let by_sequence = |lease: Lease| leases(self.container, subscription).number(lease.sequence);
         let by_time = |lease: Lease| returns(self.container, subscription).position(lease.position());
+        let moved = old.map(|old| old.position()) != new.map(|new| new.position());
         if let Some(old) = old {
-            let moved = new.is_none_or(|new| new.position() != old.position());
             self.writes.extend(moved.then(|| by_time(old).remove()));
             self.writes.extend(new.is_none().then(|| by_sequence(old).remove()));
         }
         if let Some(new) = new {
             let value = Bytes::from(encode(&new)?);
-            self.writes.extend([by_sequence(new).set(value.clone()), by_time(new).set(value)]);
+            self.writes
+                .extend([by_sequence(new).write(value.clone(), old.is_none()), by_time(new).write(value, moved)]);
         }
         Ok(())
     }

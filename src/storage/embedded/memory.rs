@@ -6,42 +6,45 @@ use bytes::Bytes;
 use imbl::OrdMap;
 use parking_lot::Mutex;
 
-use super::engine::{Engine, Space, View, Visit, Write};
+use super::engine::{Engine, View, Visit, VisitKey, Write};
 use crate::model::Result;
 
-/// Three persistent maps, so that a copy costs nothing.
+/// A persistent map, so that a copy costs nothing.
 #[derive(Clone, Default)]
-pub struct Maps([OrdMap<Vec<u8>, Bytes>; 3]);
+pub struct Map(OrdMap<Vec<u8>, Bytes>);
 
-impl Maps {
+impl Map {
     pub fn apply(&mut self, writes: Vec<Write>) {
-        for Write { space, key, value } in writes {
-            let map = &mut self.0[space as usize];
+        for Write { key, value, .. } in writes {
             match value {
-                Some(value) => map.insert(key, value),
-                None => map.remove(&key),
+                Some(value) => self.0.insert(key, value),
+                None => self.0.remove(&key),
             };
         }
     }
 }
 
-impl View for Maps {
-    fn get(&self, space: Space, key: &[u8]) -> Result<Option<Bytes>> {
-        Ok(self.0[space as usize].get(key).cloned())
+impl View for Map {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        Ok(self.0.get(key).cloned())
     }
 
-    fn scan(&self, space: Space, range: Range<Vec<u8>>, visit: Visit) -> Result<()> {
-        for (key, value) in self.0[space as usize].range(range) {
+    fn scan(&self, range: Range<Vec<u8>>, visit: Visit) -> Result<()> {
+        for (key, value) in self.0.range(range) {
             if visit(key, value)?.is_break() {
                 break;
             }
         }
         Ok(())
     }
+
+    fn scan_keys(&self, range: Range<Vec<u8>>, visit: VisitKey) -> Result<()> {
+        self.scan(range, &mut |key, _| Ok(visit(key)))
+    }
 }
 
 #[derive(Default)]
-pub struct Memory(Mutex<Maps>);
+pub struct Memory(Mutex<Map>);
 
 impl Engine for Memory {
     fn view(&self) -> Arc<dyn View> {

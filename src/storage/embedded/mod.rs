@@ -4,21 +4,20 @@
 //! its sync, together with the container records of that moment, so they can see neither half of
 //! a commit nor one that is not yet durable.
 
-mod directory;
 mod disk;
 pub mod engine;
 mod layout;
 pub mod memory;
 mod reader;
 
-use std::{collections::HashSet, path::Path, sync::Arc};
+use std::{collections::HashSet, ops::ControlFlow, path::Path, sync::Arc};
 
 use imbl::OrdMap;
 use parking_lot::{Mutex, RwLock};
 
 use self::{
-    engine::{Engine, Space, View, Write},
-    layout::Table,
+    engine::{Engine, View, Write},
+    layout::{Key, Table},
 };
 use super::{Changes, Effect, Lock, Snapshot, Storage, Traits, Transaction};
 use crate::model::{Container, Error, Name, Result};
@@ -54,10 +53,9 @@ impl Embedded {
 
     pub fn new(engine: Box<dyn Engine>) -> Result<Self> {
         let view = engine.view();
-        let records =
-            reader::collect(&*view, Space::Queues, Table::Containers.all().range(), usize::MAX, |_, value| {
-                layout::decode::<Arc<Container>>(value)
-            })?;
+        let records = reader::collect(&*view, Table::Containers.all().range(), usize::MAX, |_, value| {
+            layout::decode::<Arc<Container>>(value)
+        })?;
         let containers = records.into_iter().map(|container| (container.name.clone(), container)).collect();
         let published = RwLock::new(Arc::new(State { view, containers }));
         Ok(Self(Arc::new(Inner { published, writing: Mutex::default(), engine })))
@@ -72,8 +70,11 @@ impl Embedded {
         for table in Table::CONTENTS {
             let mut range = table.of(container).range();
             loop {
-                let remove = |key: &[u8], _: &[u8]| Ok(Write { space: table.space(), key: key.to_vec(), value: None });
-                let writes = reader::collect(&*self.0.state().view, table.space(), range.clone(), SWEEP_SLICE, remove)?;
+                let mut writes = Vec::new();
+                self.0.state().view.scan_keys(range.clone(), &mut |key| {
+                    writes.push(Key { bytes: key.to_vec() }.remove());
+                    if writes.len() < SWEEP_SLICE { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+                })?;
                 let Some(last) = writes.last() else { break };
                 range.start.clone_from(&last.key);
                 self.0.commit(Some(writes), &[])?;
@@ -132,8 +133,7 @@ impl Storage for Embedded {
 
     fn reclaim(&self) -> Result<()> {
         let identity = |key: &[u8], _: &[u8]| key[1..].try_into().map(u64::from_be_bytes).map_err(Error::damaged);
-        let deleted =
-            reader::collect(&*self.0.state().view, Space::Queues, Table::Deleted.all().range(), usize::MAX, identity)?;
+        let deleted = reader::collect(&*self.0.state().view, Table::Deleted.all().range(), usize::MAX, identity)?;
         for container in deleted {
             self.sweep(container)?;
         }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     Reader,
-    engine::{Space, View},
+    engine::View,
     layout::{self, Key, PREFIX_BYTES, Table},
 };
 use crate::{
@@ -23,14 +23,13 @@ use crate::{
 /// Converts the first `limit` entries of a range.
 pub fn collect<T>(
     view: &dyn View,
-    space: Space,
     range: Range<Vec<u8>>,
     limit: usize,
     convert: impl Fn(&[u8], &[u8]) -> Result<T>,
 ) -> Result<Vec<T>> {
     let mut found = Vec::new();
     if limit > 0 && !range.is_empty() {
-        view.scan(space, range, &mut |key, value| {
+        view.scan(range, &mut |key, value| {
             found.push(convert(key, value)?);
             Ok(if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;
@@ -44,18 +43,16 @@ impl Reader {
     }
 
     fn queue<T: DeserializeOwned>(&self, range: Range<Vec<u8>>, limit: usize) -> Result<Vec<T>> {
-        collect(self.view(), Space::Queues, range, limit, |_, value| layout::decode(value))
+        collect(self.view(), range, limit, |_, value| layout::decode(value))
     }
 
     fn present<T: DeserializeOwned>(&self, keys: impl Iterator<Item = Key>) -> Result<Vec<T>> {
-        keys.filter_map(|key| self.view().get(key.space, &key.bytes).transpose())
-            .map(|value| layout::decode(&value?))
-            .collect()
+        keys.filter_map(|key| self.view().get(&key.bytes).transpose()).map(|value| layout::decode(&value?)).collect()
     }
 
     fn body(&self, container: &Container, header: &Header) -> Result<Body> {
         let key = layout::body(container.identity(), header.revision);
-        let body = self.view().get(key.space, &key.bytes)?;
+        let body = self.view().get(&key.bytes)?;
         body.map(Body).ok_or_else(|| Error::damaged("an item's body is missing"))
     }
 }
@@ -72,7 +69,7 @@ impl Snapshot for Reader {
 
     fn headers(&self, container: &Container, keys: &[ItemKey]) -> Result<Vec<Option<Header>>> {
         let header = |key: &ItemKey| {
-            let value = self.view().get(Space::Items, &layout::item(container.identity(), key).bytes)?;
+            let value = self.view().get(&layout::item(container.identity(), key).bytes)?;
             value.map(|value| layout::decode_header(key.clone(), &value)).transpose()
         };
         keys.iter().map(header).collect()
@@ -90,7 +87,7 @@ impl Snapshot for Reader {
         if let Some(after) = after {
             range.start = range.start.max(layout::item(container.identity(), after).push(&[0]).bytes);
         }
-        collect(self.view(), Space::Items, range, limit, |key, value| {
+        collect(self.view(), range, limit, |key, value| {
             layout::decode_header(ItemKey::from_bytes(&key[PREFIX_BYTES..]), value)
         })
     }
@@ -112,7 +109,14 @@ impl Snapshot for Reader {
 
     fn count(&self, container: &Container, index: Index, from: Position, until: Timestamp) -> Result<u64> {
         let range = layout::index(container.identity(), index).between(from, until);
-        Ok(collect(self.view(), Space::Queues, range, usize::MAX, |_, _| Ok(()))?.len() as u64)
+        let mut count = 0;
+        if !range.is_empty() {
+            self.view().scan_keys(range, &mut |_| {
+                count += 1;
+                ControlFlow::Continue(())
+            })?;
+        }
+        Ok(count)
     }
 
     fn events(&self, container: &Container, after: Sequence, limit: usize) -> Result<Vec<Event>> {

@@ -10,8 +10,8 @@ use crate::{
         Snapshot, Storage, Traits, Transaction,
         embedded::{
             Embedded,
-            engine::{Engine, Space, View, Write},
-            memory::Maps,
+            engine::{Engine, View, Write},
+            memory::Map,
         },
     },
 };
@@ -48,8 +48,8 @@ pub enum Failure {
 
 #[derive(Default)]
 pub struct State {
-    written: Maps,
-    synced: Maps,
+    written: Map,
+    synced: Map,
     fault: Option<Fault>,
     pub poisoned: bool,
     /// What befalls the next commit, and what befell the last.
@@ -81,13 +81,11 @@ impl Disk {
 
     pub fn key_count(&self) -> usize {
         let (view, mut count) = (self.view(), 0);
-        for space in [Space::Items, Space::Bodies, Space::Queues] {
-            let mut visit = |_: &[u8], _: &[u8]| {
-                count += 1;
-                Ok(ControlFlow::Continue(()))
-            };
-            view.scan(space, vec![0]..vec![u8::MAX], &mut visit).unwrap();
-        }
+        let mut visit = |_: &[u8]| {
+            count += 1;
+            ControlFlow::Continue(())
+        };
+        view.scan_keys(vec![0]..vec![u8::MAX], &mut visit).unwrap();
         count
     }
 }
@@ -107,6 +105,9 @@ impl Engine for Disk {
         if state.failed == Some(Failure::Refused) {
             return Err(Error::new(Kind::Unavailable, "STORAGE_FAILED", "the disk refused the commit"));
         }
+        let is_present = |write: &Write| state.written.get(&write.key).unwrap().is_some();
+        let is_honest = state.fault.is_some() || !writes.iter().any(|write| write.is_new && is_present(write));
+        check!(Durable, is_honest, "a write that is marked as new replaces a key");
         if let Some(fault) = state.fault {
             writes = writes.into_iter().filter_map(|write| fault.spoil(write)).collect();
         }

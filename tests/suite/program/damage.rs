@@ -9,18 +9,16 @@ use tonic::Code;
 use super::{copy_directory, files};
 use crate::support::*;
 
-/// Flips a bit of `text` in each file that `chosen` accepts, and asserts that there was one.
-fn flip(directory: &Path, chosen: impl Fn(&Path) -> bool, text: &str) {
-    let flipped = files(directory).into_iter().filter(|path| chosen(path)).filter(|path| {
+const FIRST_SEGMENT: &str = "engine/0000000000000000.log";
+
+/// Flips a bit of `text` in each file that has it, and asserts that there was one.
+fn flip(directory: &Path, text: &str) {
+    let flipped = files(directory).into_iter().filter(|path| {
         let mut bytes = fs::read(path).unwrap();
         let found = memchr::memmem::find(&bytes, text.as_bytes()).inspect(|place| bytes[*place] ^= 1);
         found.inspect(|_| fs::write(path, bytes).unwrap()).is_some()
     });
     assert!(flipped.count() > 0);
-}
-
-fn is_journal(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "jnl")
 }
 
 async fn stop(mut server: Process) {
@@ -29,7 +27,7 @@ async fn stop(mut server: Process) {
 }
 
 #[tokio::test]
-async fn a_damaged_journal_or_a_missing_file_is_a_refusal_to_start() {
+async fn a_damaged_log_or_a_missing_file_is_a_refusal_to_start() {
     let original = TempDir::new().unwrap();
     let (server, client) = Process::start(&mut Process::on(original.path())).await;
     client.create_container(None).await;
@@ -38,10 +36,11 @@ async fn a_damaged_journal_or_a_missing_file_is_a_refusal_to_start() {
     }
     stop(server).await;
 
-    let damages: [&dyn Fn(&Path); 6] = [
-        &|store| flip(store, is_journal, "item-5"),
-        &|store| fs::File::options().write(true).open(store.join("engine/0.jnl")).unwrap().set_len(1000).unwrap(),
-        &|store| fs::remove_file(store.join("engine/0.jnl")).unwrap(),
+    let damages: [&dyn Fn(&Path); 7] = [
+        &|store| flip(store, "item-5"),
+        &|store| fs::File::options().write(true).open(store.join(FIRST_SEGMENT)).unwrap().set_len(1000).unwrap(),
+        &|store| fs::remove_file(store.join(FIRST_SEGMENT)).unwrap(),
+        &|store| fs::remove_file(store.join("engine/manifest")).unwrap(),
         &|store| fs::remove_dir_all(store.join("engine")).unwrap(),
         &|store| fs::remove_file(store.join("high-water")).unwrap(),
         &|store| fs::remove_file(store.join("format")).unwrap(),
@@ -60,19 +59,19 @@ async fn a_damaged_journal_or_a_missing_file_is_a_refusal_to_start() {
 }
 
 #[tokio::test]
-async fn a_damaged_table_is_data_loss_for_its_item_alone() {
+async fn a_damaged_body_is_data_loss_for_its_item_alone() {
     let directory = TempDir::new().unwrap();
     let (server, client) = Process::start(&mut Process::on(directory.path())).await;
     client.create_container(None).await;
     client.create(sized("victim", 1000).replace("xxxx\"", "mark\"")).await.unwrap();
-    // Enough to be flushed from memory.
-    client.load((0..40).map(|id| sized(id, 1 << 20))).await;
-    let in_table = || files(directory.path()).iter().any(|path| path.to_string_lossy().contains("/tables/"));
-    eventually("a flush", async || in_table().then_some(())).await;
-    client.load((40..80).map(|id| sized(id, 1 << 20))).await;
+    let manifest = || fs::read(directory.path().join("engine/manifest")).unwrap();
+    let first_manifest = manifest();
+    // Enough that a start does not replay it.
+    client.load((0..70).map(|id| sized(id, 1 << 20))).await;
+    eventually("a flush", async || (manifest() != first_manifest).then_some(())).await;
     stop(server).await;
 
-    flip(directory.path(), |path| !is_journal(path), "mark\"");
+    flip(directory.path(), "mark\"");
     let (_server, client) = Process::start(&mut Process::on(directory.path())).await;
     refused(client.get("victim").await, Code::DataLoss, "DATA_DAMAGED");
     client.get("0").await.unwrap();

@@ -29,8 +29,14 @@ async fn durable_a_reply_is_sent_only_after_its_sync_has_returned() {
     client.create_container(None).await;
     let output = directory.path().join("trace");
     // Each sync is held up before it starts, so that a reply that did not wait would overtake it.
-    let options =
-        ["-s", "4096", "-e", "trace=write,writev,sendto,fdatasync", "-e", "inject=fdatasync:delay_enter=20000"];
+    let options = [
+        "-s",
+        "4096",
+        "-e",
+        "trace=pwrite64,write,writev,sendto,fdatasync",
+        "-e",
+        "inject=fdatasync:delay_enter=20000",
+    ];
     let mut strace = trace(&server, &options, &output).await;
     for write in 0..20 {
         client.create(item(format!("marker-{write}-"), None)).await.unwrap();
@@ -144,7 +150,7 @@ impl Drop for Tmpfs {
 #[tokio::test]
 #[ignore = "needs root, to mount a small file system"]
 async fn durable_when_the_disk_is_full() {
-    // The small one fills under a commit, and the others under a flush in the background.
+    // The small one fills under a commit, and the others in later segments of the log.
     for size in ["size=200k", "size=20m", "size=50m"] {
         let disk = Tmpfs(TempDir::new().unwrap());
         disk.mount(size);

@@ -1,6 +1,6 @@
 //! Stores and backups of every released format, which every later version must open whole.
 //!
-//! To add a format's fixtures, run the ignored test here with `LAPSEDB_FIXTURE` set to a path such
+//! To add a format's fixtures, run the last test here with `LAPSEDB_FIXTURE` set to a path such
 //! as `tests/fixtures/format-2`, and list that format in [`FORMATS`].
 
 use std::{
@@ -42,7 +42,7 @@ async fn pull(client: &Client, max_count: i32) -> Vec<Delivery> {
     client.expirations().pull_expirations(request).await.unwrap().into_inner().deliveries
 }
 
-/// Leaves one of every kind of record: some in tables, and some only in the journal.
+/// Leaves one of every kind of record: some in a run, and some only in the log.
 async fn fill(directory: &Path, clock: &ManualClock, client: &Client) {
     let request = CreateContainerRequest {
         partition_key_path: "/buyer/number".into(),
@@ -68,16 +68,11 @@ async fn fill(directory: &Path, clock: &ManualClock, client: &Client) {
     clock.advance(Duration::from_secs(10));
     assert_eq!(pull(client, 1).await.len(), 1);
 
-    // Giving back this container's space writes everything so far to tables.
+    // Giving back this container's space writes everything so far to a run.
     let waste = client.on("waste");
     waste.create_container(None).await;
     waste.load((0..20).map(|id| sized(id, 2 << 20))).await;
-    let large = || {
-        files(directory).iter().any(|path| {
-            path.to_string_lossy().contains("blobs") && path.metadata().is_ok_and(|file| file.len() > 1 << 20)
-        })
-    };
-    eventually("a flush", async || large().then_some(())).await;
+    let large = || files(directory).iter().any(|path| path.metadata().is_ok_and(|file| file.len() > 1 << 20));
     waste.delete_container(true).await.unwrap();
     eventually("the space to be given back", async || (!large()).then_some(())).await;
 
@@ -162,7 +157,6 @@ async fn every_released_format_opens_whole() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "takes half a minute"]
 async fn the_present_format_makes_a_fixture_that_opens_whole() {
     let directory = TempDir::new().unwrap();
     let path = |name| directory.path().join(name);
@@ -175,8 +169,6 @@ async fn the_present_format_makes_a_fixture_that_opens_whole() {
     fs::write(fixture.with_extension("txt"), items.chain(events).collect::<String>()).unwrap();
     run(lapsedb().arg("backup").arg(path("backup")).args(["--endpoint", &server.endpoint()]));
     server.stop().await;
-    // Opening it again cuts the journal down to what was written.
-    serve(&path("data"), FILLED).await.0.stop().await;
 
     let mut tar = Command::new("tar");
     run(tar.arg("-czf").arg(fixture.with_extension("tar.gz")).arg("-C").arg(directory.path()).args(["data", "backup"]));

@@ -3,17 +3,18 @@
 //! ```text
 //! lock        locked by the process that has the store open
 //! format      "lapsedb 1", written last when the store is made
-//! high-water  the number of a commit that was durable, and its checksum
-//! engine/     fjall's files
+//! high-water  a position up to which the log was durable, and its checksum
+//! engine/     the manifest, the log's segments and the runs
 //! ```
 
 use std::{
     fs::{self, File, TryLockError},
-    io::{self, Write},
+    io,
     os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
+use super::folder::replace;
 use crate::model::{Error, Kind, Result};
 
 const FORMAT: u32 = 1;
@@ -21,7 +22,7 @@ const PRIVATE: u32 = 0o700;
 
 pub struct Directory {
     path: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 impl Directory {
@@ -41,7 +42,7 @@ impl Directory {
         // such as a mounted volume, stays as it is; the engine's folder inside it is private too.
         let _ = fs::set_permissions(path, fs::Permissions::from_mode(PRIVATE));
 
-        let directory = Self { path: path.to_owned(), _lock: lock };
+        let directory = Self { path: path.to_owned(), lock };
         match fs::read(path.join("format")) {
             Ok(format) => directory.check_format(&format)?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -61,14 +62,14 @@ impl Directory {
     pub fn high_water(&self) -> Result<u64> {
         let text = fs::read_to_string(self.path.join("high-water"))
             .map_err(|error| Error::damaged(format!("its file high-water cannot be read: {error}")))?;
-        let commit = text.split(' ').next().and_then(|number| number.parse().ok());
-        commit
-            .filter(|commit| mark(*commit) == text)
+        let position = text.split(' ').next().and_then(|number| number.parse().ok());
+        position
+            .filter(|position| mark(*position) == text)
             .ok_or_else(|| Error::damaged("its file high-water fails its checksum"))
     }
 
-    pub fn set_high_water(&self, commit: u64) -> io::Result<()> {
-        self.replace("high-water", &mark(commit))
+    pub fn set_high_water(&self, position: u64) -> io::Result<()> {
+        replace(&self.path, "high-water", mark(position).as_bytes())
     }
 
     fn check_format(&self, format: &[u8]) -> Result<()> {
@@ -95,17 +96,15 @@ impl Directory {
 
     fn finish(&self) -> io::Result<()> {
         self.set_high_water(0)?;
-        self.replace("format", &format!("lapsedb {FORMAT}\n"))?;
+        replace(&self.path, "format", format!("lapsedb {FORMAT}\n").as_bytes())?;
         File::open(self.path.join(".."))?.sync_all()
     }
+}
 
-    fn replace(&self, name: &str, text: &str) -> io::Result<()> {
-        let draft = self.path.join(format!("{name}.new"));
-        let mut file = File::create(&draft)?;
-        file.write_all(text.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(draft, self.path.join(name))?;
-        File::open(&self.path)?.sync_all()
+impl Drop for Directory {
+    /// Closing would not do it while a child process that is being started shares the descriptor.
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
     }
 }
 
@@ -123,8 +122,8 @@ fn refuse_strangers(path: &Path) -> io::Result<Result<()>> {
     Ok(Ok(()))
 }
 
-fn mark(commit: u64) -> String {
-    format!("{commit} {:08x}\n", crc32fast::hash(&commit.to_be_bytes()))
+fn mark(position: u64) -> String {
+    format!("{position} {:08x}\n", crc32fast::hash(&position.to_be_bytes()))
 }
 
 fn unusable(path: &Path, why: impl std::fmt::Display) -> Error {

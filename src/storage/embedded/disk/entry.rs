@@ -1,0 +1,136 @@
+//! An entry, which is what the tree knows of one key, and its encoding.
+//!
+//! ```text
+//! flags u8 | shared u8 | value length u8 | suffix length u16 | suffix | value
+//! ```
+//!
+//! The key is the first `shared` bytes of the key before it, and then the suffix. Numbers in all of
+//! the engine's files are little-endian.
+
+use std::ops::Range;
+
+use bytes::{Buf, BufMut};
+
+use crate::model::{Error, Result};
+
+/// A longer value stays in the log.
+pub const LONGEST_INLINE_VALUE: usize = u8::MAX as usize;
+const HEADER_BYTES: usize = 5;
+const NEW_FLAG: u8 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    Removed = 0,
+    Inline = 1,
+    /// The value is a [`Pointer`].
+    Logged = 2,
+}
+
+#[derive(Clone, Copy)]
+pub struct Entry<'a> {
+    pub key: &'a [u8],
+    pub form: Form,
+    pub value: &'a [u8],
+    /// No older run has a live value for the key.
+    pub is_new: bool,
+}
+
+impl Entry<'_> {
+    /// `shared` is at most the length of the key.
+    pub fn encode(&self, shared: usize, output: &mut Vec<u8>) -> Result<()> {
+        let shared = u8::try_from(shared).unwrap_or(u8::MAX);
+        let suffix = &self.key[shared.into()..];
+        let (Ok(value_length), Ok(key_length)) = (u8::try_from(self.value.len()), u16::try_from(self.key.len())) else {
+            return Err(Error::damaged("an entry is too long"));
+        };
+        let [low, high] = (key_length - u16::from(shared)).to_le_bytes();
+        let flags = self.form as u8 | if self.is_new { NEW_FLAG } else { 0 };
+        output.extend_from_slice(&[flags, shared, value_length, low, high]);
+        output.extend_from_slice(suffix);
+        output.extend_from_slice(self.value);
+        Ok(())
+    }
+
+    pub fn pointer(&self) -> Result<Option<Pointer>> {
+        (self.form == Form::Logged).then(|| Pointer::decode(self.value)).transpose()
+    }
+}
+
+/// Steps through encoded entries. It is given the same bytes at each call, until it is rewound.
+pub struct Decoder {
+    key: Vec<u8>,
+    form: Form,
+    value: Range<usize>,
+    is_new: bool,
+}
+
+impl Decoder {
+    pub fn new() -> Self {
+        Self { key: Vec::with_capacity(96), form: Form::Removed, value: 0..0, is_new: false }
+    }
+
+    pub fn rewind(&mut self) {
+        self.value = 0..0;
+    }
+
+    /// Returns whether there was another entry.
+    pub fn advance(&mut self, bytes: &[u8]) -> Result<bool> {
+        let start = self.value.end;
+        if start == bytes.len() {
+            return Ok(false);
+        }
+        let malformed = || Error::damaged("an entry is malformed");
+        let Some(&[flags, shared, value_length, low, high]) = bytes.get(start..start + HEADER_BYTES) else {
+            return Err(malformed());
+        };
+        let value_start = start + HEADER_BYTES + usize::from(u16::from_le_bytes([low, high]));
+        self.value = value_start..value_start + usize::from(value_length);
+        self.is_new = flags & NEW_FLAG != 0;
+        self.form = match flags & !NEW_FLAG {
+            _ if self.value.end > bytes.len() => return Err(malformed()),
+            0 => Form::Removed,
+            1 => Form::Inline,
+            2 => Form::Logged,
+            _ => return Err(malformed()),
+        };
+        self.key.truncate(shared.into());
+        self.key.extend_from_slice(&bytes[start + HEADER_BYTES..value_start]);
+        Ok(true)
+    }
+
+    pub fn key(&self) -> &[u8] {
+        &self.key
+    }
+
+    pub fn entry<'a>(&'a self, bytes: &'a [u8]) -> Entry<'a> {
+        Entry { key: &self.key, form: self.form, value: &bytes[self.value.clone()], is_new: self.is_new }
+    }
+}
+
+/// Where in the log a value is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pointer {
+    pub position: u64,
+    pub length: u32,
+    pub checksum: u32,
+}
+
+impl Pointer {
+    const BYTES: usize = 16;
+
+    pub fn encode(self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        let mut rest = &mut bytes[..];
+        rest.put_u64_le(self.position);
+        rest.put_u32_le(self.length);
+        rest.put_u32_le(self.checksum);
+        bytes
+    }
+
+    fn decode(mut bytes: &[u8]) -> Result<Self> {
+        if bytes.len() != Self::BYTES {
+            return Err(Error::damaged("a pointer is malformed"));
+        }
+        Ok(Self { position: bytes.get_u64_le(), length: bytes.get_u32_le(), checksum: bytes.get_u32_le() })
+    }
+}

@@ -1,0 +1,211 @@
+//! The engine on disk: a log that keeps the values, and a tree of sorted runs that finds them.
+//!
+//! A commit is one write and one sync, at the end of the [`log`]. A long value is not written again:
+//! its entry points at the record. So a body is copied once, whatever becomes of its key.
+//!
+//! A commit's entries, sorted, are also a [`run`] in memory. There is no table that commits change
+//! in place, and so no lock for readers: a [`version`] is a list of runs, and a read asks them from
+//! newest to oldest. The threads of the [`tree`] merge runs of like size, and move them to files.
+//! An entry knows whether its key was new, so one that is soon removed, as a lease or a deadline
+//! often is, vanishes with its removal at their first merge.
+//!
+//! The [`manifest`] names the files. A start opens them, and replays the log from where the runs
+//! end. A record that fails its checksum is a torn tail if it lies past the high-water mark, which
+//! trails by less than a second, and otherwise it is damage. The [`cleaner`] gives space back.
+
+mod cleaner;
+mod directory;
+mod entry;
+mod filter;
+mod folder;
+mod log;
+mod manifest;
+mod merge;
+mod run;
+mod tree;
+mod version;
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::Path,
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use self::{
+    cleaner::TOLERATED_WASTE_BYTES,
+    directory::Directory,
+    folder::{Folder, Name, write_error},
+    log::{Record, Segment},
+    run::{BlockWeight, Cache},
+    tree::{DUTIES, Tree},
+};
+use super::engine::{Engine, View, Write};
+use crate::model::{Error, Kind, Result};
+
+const MIB: u64 = 1024 * 1024;
+const CACHE_BYTES: u64 = 128 * MIB;
+const TYPICAL_BLOCK_BYTES: u64 = 2048;
+/// Every segment is held open, so in a large log each takes a share of it instead.
+const SEGMENT_BYTES: u64 = 16 * MIB;
+const SEGMENTS_PER_LOG: u64 = 64;
+
+pub struct Disk {
+    tree: Arc<Tree>,
+    threads: Vec<JoinHandle<()>>,
+    /// Held through a commit.
+    tail: Mutex<Tail>,
+    high_water: Mutex<u64>,
+    /// The waste that the last cleaning could not remove. Held through a cleaning.
+    lasting_waste: Mutex<u64>,
+    directory: Directory,
+}
+
+struct Tail {
+    segment: Segment,
+    end: u64,
+    /// The position past which the next segment is begun.
+    full: u64,
+}
+
+impl Disk {
+    pub fn open(path: &Path) -> Result<Self> {
+        let directory = Directory::open(path, |engine| manifest::create(&Folder(engine.to_owned())))?;
+        let (folder, high_water) = (Folder(directory.engine()), directory.high_water()?);
+        let cache = Cache::with_weighter((CACHE_BYTES / TYPICAL_BLOCK_BYTES) as usize, CACHE_BYTES, BlockWeight);
+        let (version, segment) = manifest::recover(&folder, high_water, cache)?;
+        let tail = Tail { end: version.log_end(), full: segment.start + segment_bytes(&folder), segment };
+        let mut disk = Self {
+            tree: Arc::new(Tree::new(folder, version)),
+            threads: Vec::new(),
+            tail: tail.into(),
+            high_water: high_water.into(),
+            lasting_waste: Mutex::default(),
+            directory,
+        };
+        let failed = |cause: String| Error::new(Kind::Unavailable, "STORAGE_FAILED", cause);
+        for duty in DUTIES {
+            let tree = disk.tree.clone();
+            let work = move || {
+                if catch_unwind(AssertUnwindSafe(|| tree.work(duty))).is_err() {
+                    tree.fail(failed("a merge panicked; restart the server".to_owned()));
+                }
+            };
+            let thread = thread::Builder::new().name("lapsedb-merge".to_owned()).spawn(work);
+            disk.threads.push(thread.map_err(|error| failed(format!("a thread cannot be started: {error}")))?);
+        }
+        Ok(disk)
+    }
+
+    /// Commits the record that `build` makes for a position. No other commit comes between.
+    fn append(&self, build: impl FnOnce(u64) -> Result<Record>) -> Result<()> {
+        let mut tail = self.tail.lock();
+        self.tree.wait_for_room()?;
+        if tail.end >= tail.full {
+            self.roll(&mut tail)?;
+        }
+        let (bytes, run) = build(tail.end)?.finish()?;
+        tail.segment.append(tail.end, &bytes).map_err(|error| {
+            self.tree.fail(write_error(&error));
+            Error::uncertain(format!("the disk is full or failing: {error}"))
+        })?;
+        tail.end = run.log_end;
+        self.tree.add_run(run);
+        MutexGuard::unlock_fair(tail);
+        Ok(())
+    }
+
+    /// Begins a segment, unless the last is empty.
+    fn roll(&self, tail: &mut Tail) -> Result<()> {
+        self.tree.check()?;
+        if tail.end > tail.segment.start {
+            let (folder, start) = (&self.tree.folder, tail.end);
+            let file = folder.create(Name::Segment(start)).map_err(|error| self.tree.fail(write_error(error)))?;
+            (tail.segment, tail.full) = (Segment { start, file: Arc::new(file) }, start + segment_bytes(folder));
+            self.tree.add_segment(tail.segment.clone());
+        }
+        Ok(())
+    }
+}
+
+impl Engine for Disk {
+    fn view(&self) -> Arc<dyn View> {
+        self.tree.version()
+    }
+
+    fn commit(&self, mut writes: Vec<Write>) -> Result<()> {
+        if writes.is_empty() {
+            return self.tree.check();
+        }
+        writes.sort_unstable_by(|one, other| one.key.cmp(&other.key));
+        let bytes =
+            writes.iter().map(|write| 2 * write.key.len() + write.value.as_ref().map_or(0, |value| value.len()));
+        self.append(|position| {
+            let mut record = Record::new(position, writes.len(), bytes.sum());
+            writes.iter().try_for_each(|write| record.add(write))?;
+            Ok(record)
+        })
+    }
+
+    fn blocks(&self) -> bool {
+        true
+    }
+
+    fn tend(&self) -> Result<()> {
+        let mut high_water = self.high_water.lock();
+        let end = self.tree.version().log_end();
+        if *high_water < end {
+            self.directory.set_high_water(end).map_err(|error| self.tree.fail(write_error(error)))?;
+            *high_water = end;
+        }
+        self.tree.close_retired();
+        self.tree.check()
+    }
+
+    fn reclaim(&self, live_bytes: u64, renew: &dyn Fn() -> Result<()>) -> Result<()> {
+        let mut lasting_waste = self.lasting_waste.lock();
+        let waste = || self.disk_bytes().saturating_sub(2 * live_bytes);
+        let before = waste();
+        *lasting_waste = before.min(*lasting_waste);
+        if before > *lasting_waste + TOLERATED_WASTE_BYTES {
+            let start = self.tree.version().log_end();
+            let outcome = self.clean();
+            // What was written meanwhile has not been tried.
+            *lasting_waste = waste().saturating_sub(self.tree.version().log_end() - start);
+            outcome?;
+        }
+        if self.tree.close_retired() {
+            renew()?;
+            self.tree.close_retired();
+        }
+        Ok(())
+    }
+
+    fn disk_bytes(&self) -> u64 {
+        self.tree.folder.bytes()
+    }
+
+    fn close(&self) -> Result<()> {
+        let _tail = self.tail.lock();
+        let outcome = self.tend();
+        self.tree.fail(Error::shutting_down());
+        outcome
+    }
+}
+
+impl Drop for Disk {
+    /// The threads end before the directory is unlocked.
+    fn drop(&mut self) {
+        self.tree.fail(Error::shutting_down());
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+fn segment_bytes(folder: &Folder) -> u64 {
+    SEGMENT_BYTES.max(folder.bytes() / SEGMENTS_PER_LOG)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,255 @@
+//! A run: entries in the order of their keys, never changed once built, in memory or in a file.
+//!
+//! Entries are cut into blocks, each of which starts with a whole key. A file is the blocks and
+//! then the [`Summary`] in postcard. The summary holds each block's checksum, and the manifest holds
+//! the summary's.
+
+use std::{fs::File, io::Write, sync::Arc};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    entry::{Decoder, Entry},
+    filter::{Filter, KeyHash},
+    folder::{Folder, Name, read_at, read_error, write_error},
+};
+use crate::model::{Error, Result};
+
+/// A lookup reads half of a block, and memory holds one key for each.
+const BLOCK_ENTRIES: usize = 48;
+const BLOCK_BYTES: usize = 16 * 1024;
+/// A file is synced in pieces of this size, because the log's sync may queue behind one.
+const PIECE_BYTES: usize = 1024 * 1024;
+
+pub struct Run {
+    summary: Summary,
+    place: Place,
+    /// With the runs before it, it holds every commit up to this position of the log.
+    pub log_end: u64,
+}
+
+enum Place {
+    Memory(Bytes),
+    File(Arc<File>, Receipt),
+}
+
+/// What the manifest keeps of a run.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Receipt {
+    pub number: u64,
+    log_end: u64,
+    summary_start: u64,
+    summary_length: usize,
+    summary_checksum: u32,
+}
+
+/// The part of a run that is always in memory.
+#[derive(Serialize, Deserialize)]
+struct Summary {
+    entry_count: usize,
+    blocks: Vec<Block>,
+    /// For each block, as much of its first key as sorts after the block before.
+    #[serde(with = "serde_bytes")]
+    fences: Vec<u8>,
+    filter: Filter,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Block {
+    start: u64,
+    length: u32,
+    checksum: u32,
+    fence_start: usize,
+    fence_end: usize,
+}
+
+/// Blocks that were read from files, by the number of their run and their place in it.
+pub type Cache = quick_cache::sync::Cache<(u64, usize), Bytes, BlockWeight>;
+
+#[derive(Clone)]
+pub struct BlockWeight;
+
+impl quick_cache::Weighter<(u64, usize), Bytes> for BlockWeight {
+    fn weight(&self, _: &(u64, usize), block: &Bytes) -> u64 {
+        block.len() as u64
+    }
+}
+
+impl Run {
+    pub fn open(folder: &Folder, receipt: Receipt) -> Result<Self> {
+        let name = Name::Run(receipt.number);
+        let file = folder.open(name)?;
+        let bytes = read_at(&file, receipt.summary_start, receipt.summary_length).map_err(read_error(name))?;
+        if crc32fast::hash(&bytes) != receipt.summary_checksum {
+            return Err(name.fails_checksum());
+        }
+        let summary = postcard::from_bytes(&bytes).map_err(Error::damaged)?;
+        Ok(Self { summary, place: Place::File(Arc::new(file), receipt), log_end: receipt.log_end })
+    }
+
+    pub fn entry_count(&self) -> usize {
+        self.summary.entry_count
+    }
+
+    /// The encoded entries of a run in memory. A run in a file has none there.
+    pub fn in_memory(&self) -> &[u8] {
+        match &self.place {
+            Place::Memory(bytes) => bytes,
+            Place::File(..) => &[],
+        }
+    }
+
+    pub fn file(&self) -> Option<(&Arc<File>, Receipt)> {
+        match &self.place {
+            Place::Memory(_) => None,
+            Place::File(file, receipt) => Some((file, *receipt)),
+        }
+    }
+
+    pub fn may_hold(&self, key: KeyHash) -> bool {
+        self.summary.filter.may_hold(key)
+    }
+
+    /// Finds the first entry at or after `key`. What reads each block only once passes no cache.
+    pub fn seek<'a>(&'a self, key: &[u8], cache: Option<&'a Cache>) -> Result<Option<Cursor<'a>>> {
+        let Summary { blocks, fences, .. } = &self.summary;
+        let reached = |block: &Block| fences.get(block.fence_start..block.fence_end).is_some_and(|fence| fence <= key);
+        let next_block = blocks.partition_point(reached).saturating_sub(1);
+        let mut cursor = Cursor { run: self, cache, next_block, block: Bytes::new(), decoder: Decoder::new() };
+        while cursor.advance()? {
+            if cursor.key() >= key {
+                return Ok(Some(cursor));
+            }
+        }
+        Ok(None)
+    }
+
+    fn block(&self, index: usize, cache: Option<&Cache>) -> Result<Option<Bytes>> {
+        let Some(&Block { start, length, checksum, .. }) = self.summary.blocks.get(index) else { return Ok(None) };
+        let (file, number) = match &self.place {
+            Place::Memory(bytes) => return Ok(Some(bytes.slice(start as usize..start as usize + length as usize))),
+            Place::File(file, receipt) => (file, receipt.number),
+        };
+        if let Some(block) = cache.and_then(|cache| cache.get(&(number, index))) {
+            return Ok(Some(block));
+        }
+        let block = Bytes::from(read_at(file, start, length as usize).map_err(read_error(Name::Run(number)))?);
+        if crc32fast::hash(&block) != checksum {
+            return Err(Name::Run(number).fails_checksum());
+        }
+        cache.inspect(|cache| cache.insert((number, index), block.clone()));
+        Ok(Some(block))
+    }
+}
+
+/// A place in a run, at an entry.
+pub struct Cursor<'a> {
+    run: &'a Run,
+    cache: Option<&'a Cache>,
+    next_block: usize,
+    block: Bytes,
+    decoder: Decoder,
+}
+
+impl Cursor<'_> {
+    /// Returns whether there was another entry.
+    pub fn advance(&mut self) -> Result<bool> {
+        while !self.decoder.advance(&self.block)? {
+            let Some(block) = self.run.block(self.next_block, self.cache)? else { return Ok(false) };
+            self.block = block;
+            self.next_block += 1;
+            self.decoder.rewind();
+        }
+        Ok(true)
+    }
+
+    pub fn key(&self) -> &[u8] {
+        self.decoder.key()
+    }
+
+    pub fn entry(&self) -> Entry<'_> {
+        self.decoder.entry(&self.block)
+    }
+}
+
+/// Makes a run of entries that are pushed in order.
+pub struct Builder {
+    summary: Summary,
+    /// The entries that are not in the file yet.
+    bytes: Vec<u8>,
+    file: Option<(u64, File)>,
+    written: u64,
+    last_key: Vec<u8>,
+}
+
+impl Builder {
+    pub fn in_memory(most_entries: usize) -> Self {
+        let blocks = Vec::with_capacity(most_entries.div_ceil(BLOCK_ENTRIES));
+        let summary = Summary { entry_count: 0, blocks, fences: Vec::new(), filter: Filter::new(most_entries) };
+        Self { summary, bytes: Vec::new(), file: None, written: 0, last_key: Vec::new() }
+    }
+
+    pub fn in_file(most_entries: usize, folder: &Folder, number: u64) -> Result<Self> {
+        let file = folder.create(Name::Run(number)).map_err(write_error)?;
+        Ok(Self { file: Some((number, file)), ..Self::in_memory(most_entries) })
+    }
+
+    pub fn push(&mut self, entry: Entry) -> Result<()> {
+        let mut shared = self.last_key.iter().zip(entry.key).take_while(|(last, next)| last == next).count();
+        let is_full = |block: &Block| block.length as usize >= BLOCK_BYTES;
+        if self.summary.entry_count.is_multiple_of(BLOCK_ENTRIES) || self.summary.blocks.last().is_some_and(is_full) {
+            self.end_block(PIECE_BYTES)?;
+            let Summary { blocks, fences, .. } = &mut self.summary;
+            let (start, fence_start) = (self.written + self.bytes.len() as u64, fences.len());
+            fences.extend(entry.key.iter().take(shared + 1));
+            blocks.push(Block { start, length: 0, checksum: 0, fence_start, fence_end: fences.len() });
+            shared = 0;
+        }
+        let before = self.bytes.len();
+        entry.encode(shared, &mut self.bytes)?;
+        if let Some(block) = self.summary.blocks.last_mut() {
+            block.length += (self.bytes.len() - before) as u32;
+        }
+        self.summary.entry_count += 1;
+        self.summary.filter.insert(KeyHash::of(entry.key));
+        self.last_key.clear();
+        self.last_key.extend_from_slice(entry.key);
+        Ok(())
+    }
+
+    /// Ends the last block of a file, and writes what has gathered if that is at least `piece_bytes`.
+    fn end_block(&mut self, piece_bytes: usize) -> Result<()> {
+        if let (Some((_, file)), Some(block)) = (&mut self.file, self.summary.blocks.last_mut()) {
+            block.checksum = crc32fast::hash(&self.bytes[self.bytes.len() - block.length as usize..]);
+            if self.bytes.len() >= piece_bytes {
+                write_pieces(file, &self.bytes)?;
+                self.written += self.bytes.len() as u64;
+                self.bytes.clear();
+            }
+        }
+        Ok(())
+    }
+
+    /// The encoded entries of a run in memory.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn finish(mut self, log_end: u64) -> Result<Run> {
+        self.end_block(0)?;
+        let Some((number, mut file)) = self.file else {
+            return Ok(Run { summary: self.summary, place: Place::Memory(self.bytes.into()), log_end });
+        };
+        let bytes = postcard::to_stdvec(&self.summary).map_err(Error::damaged)?;
+        write_pieces(&mut file, &bytes)?;
+        let (summary_length, summary_checksum) = (bytes.len(), crc32fast::hash(&bytes));
+        let receipt = Receipt { number, log_end, summary_start: self.written, summary_length, summary_checksum };
+        Ok(Run { summary: self.summary, place: Place::File(Arc::new(file), receipt), log_end })
+    }
+}
+
+fn write_pieces(file: &mut File, bytes: &[u8]) -> Result<()> {
+    let write = |piece| file.write_all(piece).and_then(|()| file.sync_data());
+    bytes.chunks(2 * PIECE_BYTES).try_for_each(write).map_err(write_error)
+}

@@ -1,0 +1,97 @@
+//! The runs and segments of one moment, and reads of them.
+
+use std::{
+    ops::{ControlFlow, Range},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+
+use super::{
+    entry::{Entry, Form, Pointer},
+    filter::KeyHash,
+    log::{self, Segment},
+    merge,
+    run::{Cache, Cursor, Run},
+};
+use crate::{
+    model::Result,
+    storage::embedded::engine::{View, Visit, VisitKey},
+};
+
+/// It holds its files open, so it stays whole after they are replaced and removed.
+#[derive(Clone)]
+pub struct Version {
+    /// Oldest first. Those in files come before those in memory.
+    pub runs: Vec<Arc<Run>>,
+    /// In the order of the log.
+    pub segments: Arc<[Segment]>,
+    pub cache: Arc<Cache>,
+}
+
+impl Version {
+    /// The runs in files, and those in memory.
+    pub fn split(&self) -> (&[Arc<Run>], &[Arc<Run>]) {
+        self.runs.split_at(self.runs.partition_point(|run| run.file().is_some()))
+    }
+
+    /// The position from which a start must replay the log.
+    pub fn checkpoint(&self) -> u64 {
+        self.split().0.last().map_or(0, |run| run.log_end)
+    }
+
+    pub fn log_end(&self) -> u64 {
+        self.runs.last().map_or(0, |run| run.log_end)
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.split().1.iter().map(|run| run.in_memory().len()).sum()
+    }
+
+    /// The newest entry of a key, which may be its removal.
+    pub fn find(&self, key: &[u8]) -> Result<Option<Cursor<'_>>> {
+        let hash = KeyHash::of(key);
+        for run in self.runs.iter().rev().filter(|run| run.may_hold(hash)) {
+            if let Some(cursor) = run.seek(key, Some(&self.cache))?.filter(|cursor| cursor.key() == key) {
+                return Ok(Some(cursor));
+            }
+        }
+        Ok(None)
+    }
+
+    fn read(&self, pointer: Pointer) -> Result<Vec<u8>> {
+        let segment = &self.segments[log::locate(&self.segments, pointer.position)?];
+        let value = segment.read(pointer)?;
+        if crc32fast::hash(&value) == pointer.checksum { Ok(value) } else { Err(segment.name().fails_checksum()) }
+    }
+
+    fn visit(&self, range: Range<Vec<u8>>, mut visit: impl FnMut(Entry) -> Result<ControlFlow<()>>) -> Result<()> {
+        merge::visit(&self.runs, &range.start, Some(&self.cache), |entry| match entry.form {
+            _ if entry.key >= &range.end[..] => Ok(ControlFlow::Break(())),
+            Form::Removed => Ok(ControlFlow::Continue(())),
+            Form::Inline | Form::Logged => visit(entry),
+        })
+    }
+}
+
+impl View for Version {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        let Some(cursor) = self.find(key)? else { return Ok(None) };
+        let entry = cursor.entry();
+        Ok(match entry.pointer()? {
+            Some(pointer) => Some(self.read(pointer)?.into()),
+            None => (entry.form == Form::Inline).then(|| Bytes::copy_from_slice(entry.value)),
+        })
+    }
+
+    fn scan(&self, range: Range<Vec<u8>>, visit: Visit) -> Result<()> {
+        self.visit(range, |entry| match entry.pointer()? {
+            Some(pointer) => visit(entry.key, &self.read(pointer)?),
+            None => visit(entry.key, entry.value),
+        })
+    }
+
+    fn scan_keys(&self, range: Range<Vec<u8>>, visit: VisitKey) -> Result<()> {
+        self.visit(range, |entry| Ok(visit(entry.key)))
+    }
+}
