@@ -16,6 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::body::Body;
 
+use super::gather::Gathering;
 use crate::{
     grpc::outbox::Outbox,
     model::{Error, Kind, Result},
@@ -122,15 +123,17 @@ impl Shared {
             let response = handler.clone().handle(request.map(Body::new));
             async { Ok::<_, Infallible>(response.await) }
         });
-        let mut conversation = pin!(builder.serve_connection(TokioIo::new(socket), service));
-        let outcome = match self.stopping.run_until_cancelled(conversation.as_mut()).await {
-            Some(outcome) => outcome,
-            None => {
-                conversation.as_mut().graceful_shutdown();
-                conversation.await
+        let converse = |socket| async {
+            let mut conversation = pin!(builder.serve_connection(TokioIo::new(socket), service));
+            match self.stopping.run_until_cancelled(conversation.as_mut()).await {
+                Some(outcome) => outcome,
+                None => {
+                    conversation.as_mut().graceful_shutdown();
+                    conversation.await
+                }
             }
         };
-        if let Err(error) = outcome {
+        if let Err(error) = Gathering::drive(socket, converse).await.unwrap_or_else(|error| Err(error.into())) {
             tracing::debug!(%error, "a connection ended");
         }
     }

@@ -1,6 +1,7 @@
 //! A running server: a store, and the addresses on which it is served.
 
 mod config;
+mod gather;
 mod listener;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};

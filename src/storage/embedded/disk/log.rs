@@ -5,7 +5,8 @@
 //! ```
 //!
 //! A position counts bytes from the start of the first segment there ever was. The checksum covers
-//! the record's position and all that follows it, so a record is valid in one place only.
+//! the record's position and all that follows it, so a record is valid in one place only. It has
+//! at least one entry. Zeros may follow the last record of a segment.
 
 use std::{
     fs::File,
@@ -28,6 +29,10 @@ use crate::{
 
 const CHECKSUM_BYTES: usize = 4;
 const HEADER_BYTES: usize = 20;
+/// A sync takes half as long when the file need not grow. So a small record that makes it grow is
+/// followed by zeros, which the next ones overwrite.
+const SMALL_RECORD_BYTES: usize = 256 * 1024;
+const PADDING_BYTES: usize = 1024 * 1024;
 
 #[derive(Clone)]
 pub struct Segment {
@@ -49,12 +54,6 @@ impl Segment {
         read_at(&self.file, pointer.position - self.start, pointer.length as usize).map_err(read_error(self.name()))
     }
 
-    pub fn append(&self, position: u64, record: &[u8]) -> io::Result<()> {
-        let outcome = self.file.write_all_at(record, position - self.start).and_then(|()| self.file.sync_data());
-        // After a failed sync the page cache may hold what the disk does not, and a restart would build on it.
-        outcome.inspect_err(|_| drop(self.file.set_len(position - self.start)))
-    }
-
     /// Makes a run of each valid record from `position` on, and returns where they end.
     pub fn replay(&self, mut position: u64, mut accept: impl FnMut(Run) -> Result<()>) -> Result<u64> {
         let (failed, end) = (read_error(self.name()), self.start + self.length()?);
@@ -69,7 +68,7 @@ impl Segment {
             reader.read_exact(&mut record).map_err(&failed)?;
             let mut header = &record[..];
             let (stated, values, entries) = (header.get_u32_le(), header.get_u64_le(), header.get_u64_le());
-            if values.saturating_add(entries) > room {
+            if entries == 0 || values.saturating_add(entries) > room {
                 break;
             }
             reader.by_ref().take(values + entries).read_to_end(&mut record).map_err(&failed)?;
@@ -80,6 +79,40 @@ impl Segment {
             accept(rebuild(&record[HEADER_BYTES + values as usize..], position)?)?;
         }
         Ok(position)
+    }
+}
+
+/// The end of the log.
+pub struct Tail {
+    pub segment: Segment,
+    pub end: u64,
+    /// The position past which the next segment is begun.
+    pub full: u64,
+    /// The position up to which the file has been filled.
+    padded: u64,
+}
+
+impl Tail {
+    pub fn new(segment: Segment, end: u64, segment_bytes: u64) -> Self {
+        Self { end, full: segment.start + segment_bytes, padded: end, segment }
+    }
+
+    pub fn append(&mut self, record: &[u8]) -> io::Result<()> {
+        let (Segment { start, file }, end) = (&self.segment, self.end + record.len() as u64);
+        let outcome = file.write_all_at(record, self.end - start).and_then(|()| {
+            if end > self.padded && record.len() <= SMALL_RECORD_BYTES {
+                self.padded = self.full.min(end + PADDING_BYTES as u64).max(end);
+                // A disk that is too full for this may still take the record.
+                let _ = file.write_all_at(&vec![0; (self.padded - end) as usize], end - start);
+            }
+            file.sync_data()
+        });
+        match outcome {
+            Ok(()) => self.end = end,
+            // After a failed sync the page cache may hold what the disk does not, and a restart would build on it.
+            Err(_) => drop(file.set_len(self.end - start)),
+        }
+        outcome
     }
 }
 

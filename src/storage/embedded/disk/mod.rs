@@ -38,7 +38,7 @@ use self::{
     cleaner::TOLERATED_WASTE_BYTES,
     directory::Directory,
     folder::{Folder, Name, write_error},
-    log::{Record, Segment},
+    log::{Record, Segment, Tail},
     run::{BlockWeight, Cache},
     tree::{DUTIES, Tree},
 };
@@ -63,20 +63,13 @@ pub struct Disk {
     directory: Directory,
 }
 
-struct Tail {
-    segment: Segment,
-    end: u64,
-    /// The position past which the next segment is begun.
-    full: u64,
-}
-
 impl Disk {
     pub fn open(path: &Path) -> Result<Self> {
         let directory = Directory::open(path, |engine| manifest::create(&Folder(engine.to_owned())))?;
         let (folder, high_water) = (Folder(directory.engine()), directory.high_water()?);
         let cache = Cache::with_weighter((CACHE_BYTES / TYPICAL_BLOCK_BYTES) as usize, CACHE_BYTES, BlockWeight);
         let (version, segment) = manifest::recover(&folder, high_water, cache)?;
-        let tail = Tail { end: version.log_end(), full: segment.start + segment_bytes(&folder), segment };
+        let tail = Tail::new(segment, version.log_end(), segment_bytes(&folder));
         let mut disk = Self {
             tree: Arc::new(Tree::new(folder, version)),
             threads: Vec::new(),
@@ -107,11 +100,13 @@ impl Disk {
             self.roll(&mut tail)?;
         }
         let (bytes, run) = build(tail.end)?.finish()?;
-        tail.segment.append(tail.end, &bytes).map_err(|error| {
+        if run.entry_count() == 0 {
+            return Ok(());
+        }
+        tail.append(&bytes).map_err(|error| {
             self.tree.fail(write_error(&error));
             Error::uncertain(format!("the disk is full or failing: {error}"))
         })?;
-        tail.end = run.log_end;
         self.tree.add_run(run);
         MutexGuard::unlock_fair(tail);
         Ok(())
@@ -123,7 +118,7 @@ impl Disk {
         if tail.end > tail.segment.start {
             let (folder, start) = (&self.tree.folder, tail.end);
             let file = folder.create(Name::Segment(start)).map_err(|error| self.tree.fail(write_error(error)))?;
-            (tail.segment, tail.full) = (Segment { start, file: Arc::new(file) }, start + segment_bytes(folder));
+            *tail = Tail::new(Segment { start, file: Arc::new(file) }, start, segment_bytes(folder));
             self.tree.add_segment(tail.segment.clone());
         }
         Ok(())

@@ -181,13 +181,15 @@ pub struct Builder {
     file: Option<(u64, File)>,
     written: u64,
     last_key: Vec<u8>,
+    /// Of the last block. They enter the filter together, so that their cache misses overlap.
+    hashes: Vec<KeyHash>,
 }
 
 impl Builder {
     pub fn in_memory(most_entries: usize) -> Self {
         let blocks = Vec::with_capacity(most_entries.div_ceil(BLOCK_ENTRIES));
         let summary = Summary { entry_count: 0, blocks, fences: Vec::new(), filter: Filter::new(most_entries) };
-        Self { summary, bytes: Vec::new(), file: None, written: 0, last_key: Vec::new() }
+        Self { summary, bytes: Vec::new(), file: None, written: 0, last_key: Vec::new(), hashes: Vec::new() }
     }
 
     pub fn in_file(most_entries: usize, folder: &Folder, number: u64) -> Result<Self> {
@@ -196,7 +198,7 @@ impl Builder {
     }
 
     pub fn push(&mut self, entry: Entry) -> Result<()> {
-        let mut shared = self.last_key.iter().zip(entry.key).take_while(|(last, next)| last == next).count();
+        let mut shared = shared_length(&self.last_key, entry.key);
         let is_full = |block: &Block| block.length as usize >= BLOCK_BYTES;
         if self.summary.entry_count.is_multiple_of(BLOCK_ENTRIES) || self.summary.blocks.last().is_some_and(is_full) {
             self.end_block(PIECE_BYTES)?;
@@ -212,14 +214,15 @@ impl Builder {
             block.length += (self.bytes.len() - before) as u32;
         }
         self.summary.entry_count += 1;
-        self.summary.filter.insert(KeyHash::of(entry.key));
+        self.hashes.push(KeyHash::of(entry.key));
         self.last_key.clear();
         self.last_key.extend_from_slice(entry.key);
         Ok(())
     }
 
-    /// Ends the last block of a file, and writes what has gathered if that is at least `piece_bytes`.
+    /// What has gathered for a file is written if that is at least `piece_bytes`.
     fn end_block(&mut self, piece_bytes: usize) -> Result<()> {
+        self.hashes.drain(..).for_each(|hash| self.summary.filter.insert(hash));
         if let (Some((_, file)), Some(block)) = (&mut self.file, self.summary.blocks.last_mut()) {
             block.checksum = crc32fast::hash(&self.bytes[self.bytes.len() - block.length as usize..]);
             if self.bytes.len() >= piece_bytes {
@@ -247,6 +250,18 @@ impl Builder {
         let receipt = Receipt { number, log_end, summary_start: self.written, summary_length, summary_checksum };
         Ok(Run { summary: self.summary, place: Place::File(Arc::new(file), receipt), log_end })
     }
+}
+
+/// The length of the prefix that two keys share, found a word at a time.
+fn shared_length(one: &[u8], other: &[u8]) -> usize {
+    let mut length = 0;
+    for (one, other) in one.as_chunks::<8>().0.iter().zip(other.as_chunks::<8>().0) {
+        match u64::from_le_bytes(*one) ^ u64::from_le_bytes(*other) {
+            0 => length += 8,
+            difference => return length + difference.trailing_zeros() as usize / 8,
+        }
+    }
+    length + one[length..].iter().zip(&other[length..]).take_while(|(one, other)| one == other).count()
 }
 
 fn write_pieces(file: &mut File, bytes: &[u8]) -> Result<()> {

@@ -165,7 +165,7 @@ fn space_comes_back_though_each_segment_has_a_live_value() {
         Ok(())
     };
     disk.reclaim(0, &renew).unwrap();
-    assert!(disk.disk_bytes() < MIB && !disk.tree.close_retired());
+    assert!(disk.disk_bytes() < 2 * MIB && !disk.tree.close_retired());
     assert!(contents(&*disk.view()).unwrap() == expected);
 }
 
@@ -300,7 +300,8 @@ fn no_flipped_byte_or_short_or_missing_file_goes_unnoticed() {
             count += u32::from(noticed(store.path(), &expected, &file, what, damage));
         };
         harm("removed", &|path| fs::remove_file(path).unwrap());
-        let length = file.metadata().unwrap().len();
+        // Up to the zeros that end a segment.
+        let length = fs::read(&file).unwrap().iter().rposition(|byte| *byte != 0).map_or(0, |last| last as u64 + 1);
         for offset in (0..length).rev().step_by(length.div_ceil(flips_per_file).max(1) as usize) {
             harm(&format!("flipped at {offset}"), &|path| flip(path, offset));
             harm(&format!("cut at {offset}"), &|path| cut(path, offset));

@@ -1,0 +1,94 @@
+//! Sends the replies that are ready together in one write.
+//!
+//! HTTP/2 flushes after each reply of more than a few hundred bytes, and the system call and the
+//! packet cost both ends more than the rest of a small call. So its flushes are put off until the
+//! connection has nothing more to do, and the tasks that were ready to run have had one turn.
+
+use std::{
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Buf, BytesMut};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// What waits for one connection at most.
+const GATHERED_BYTES: usize = 32 << 10;
+
+/// A socket whose flushes are made by [`Gathering::drive`].
+pub struct Gathering<S>(Arc<Mutex<State<S>>>);
+
+struct State<S> {
+    socket: S,
+    gathered: BytesMut,
+}
+
+impl<S: AsyncWrite + Unpin> Gathering<S> {
+    /// Runs the conversation that `start` makes, and flushes for it.
+    pub async fn drive<F: Future>(socket: S, start: impl FnOnce(Self) -> F) -> io::Result<F::Output> {
+        let state = Arc::new(Mutex::new(State { socket, gathered: BytesMut::new() }));
+        let (mut conversation, mut has_yielded) = (pin!(start(Self(state.clone()))), false);
+        poll_fn(|context| {
+            if let Poll::Ready(outcome) = conversation.as_mut().poll(context) {
+                // One that ends well has shut the socket down. After a fault, its last words are sent if they fit.
+                let _ = state.lock().poll_flush(context);
+                return Poll::Ready(Ok(outcome));
+            }
+            let mut state = state.lock();
+            if state.gathered.is_empty() || std::mem::replace(&mut has_yielded, true) {
+                ready!(state.poll_flush(context))?;
+                has_yielded = false;
+            } else {
+                context.waker().wake_by_ref();
+            }
+            Poll::Pending
+        })
+        .await
+    }
+}
+
+impl<S: AsyncWrite + Unpin> State<S> {
+    fn poll_flush(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
+        while !self.gathered.is_empty() {
+            match ready!(Pin::new(&mut self.socket).poll_write(context, &self.gathered))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => self.gathered.advance(written),
+            }
+        }
+        // An idle connection holds no buffer.
+        self.gathered = BytesMut::new();
+        Pin::new(&mut self.socket).poll_flush(context)
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Gathering<S> {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0.lock().socket).poll_read(context, buffer)
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Gathering<S> {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let mut state = self.0.lock();
+        if state.gathered.len() >= GATHERED_BYTES {
+            ready!(state.poll_flush(context))?;
+        }
+        let taken = bytes.len().min(GATHERED_BYTES - state.gathered.len());
+        state.gathered.extend_from_slice(&bytes[..taken]);
+        Poll::Ready(Ok(taken))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        let mut state = self.0.lock();
+        ready!(state.poll_flush(context))?;
+        Pin::new(&mut state.socket).poll_shutdown(context)
+    }
+}
