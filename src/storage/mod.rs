@@ -20,6 +20,12 @@ pub trait Storage: Send + Sync {
     /// The whole store as of its last durable commit.
     fn snapshot(&self) -> Result<Box<dyn Snapshot>>;
 
+    /// An item of that same state with its container, if it is there, has at most `most_bytes`, and can
+    /// be read without waiting for I/O. `None` says nothing: ask a snapshot.
+    fn item_at_hand(&self, _name: &Name, _key: &ItemKey, _most_bytes: usize) -> Option<(Arc<Container>, Header, Body)> {
+        None
+    }
+
     fn begin(&self) -> Result<Box<dyn Transaction>>;
 
     /// Does a little upkeep and reports whether commits can succeed. Called a few times a second.

@@ -16,8 +16,8 @@ use crate::model::{
 
 /// A page ends after passing over this many expired items, so that a purge backlog cannot make it slow.
 const MOST_PASSED_OVER: usize = 10_000;
-/// Larger items are parsed off the runtime's workers, which a flood of them would keep from other calls.
-const INLINE_PARSE_BYTES: usize = 64 << 10;
+/// Larger items are parsed and read off the runtime's workers, which a flood of them would keep from other calls.
+const INLINE_ITEM_BYTES: usize = 64 << 10;
 
 pub struct ItemPage {
     pub items: Vec<Item>,
@@ -38,7 +38,7 @@ impl PendingWrite {
 impl Store {
     pub async fn parse(&self, name: &Name, json: String) -> Result<Document> {
         let hinted = self.hub(name).await?;
-        let (path, is_large) = (hinted.path.clone(), json.len() > INLINE_PARSE_BYTES);
+        let (path, is_large) = (hinted.path.clone(), json.len() > INLINE_ITEM_BYTES);
         let parse = move |_: &Shared| Ok((Document::parse(&json, &path), json));
         let (parsed, json) = if is_large { self.blocking(parse).await? } else { parse(&self.0)? };
         match parsed {
@@ -89,6 +89,9 @@ impl Store {
     }
 
     pub async fn get(&self, name: &Name, address: Address) -> Result<(Item, RequestUnits)> {
+        if let Some(found) = get_at_hand(&self.0, name, &address)? {
+            return Ok(found);
+        }
         self.read_exactly(name, move |shared, view| {
             let View { snapshot, container, .. } = view;
             address.check(&container.partition_key_path)?;
@@ -118,6 +121,21 @@ impl Store {
         })
         .await
     }
+}
+
+/// Most gets are of a small, live item in a cache, and take less time than handing them to a thread.
+fn get_at_hand(shared: &Shared, name: &Name, address: &Address) -> Result<Option<(Item, RequestUnits)>> {
+    let Some((container, header, body)) = shared.storage.item_at_hand(name, address.key(), INLINE_ITEM_BYTES) else {
+        return Ok(None);
+    };
+    container.check_restored()?;
+    address.check(&container.partition_key_path)?;
+    let (now, charge) = (shared.time.now_after(container.time), RequestUnits::read(header.bytes));
+    if container.is_expired(&header, now) {
+        return Ok(None);
+    }
+    shared.hubs.get(&container).spend(shared, &container, now, charge)?;
+    Ok(Some((container.item(header, body), charge)))
 }
 
 fn page(

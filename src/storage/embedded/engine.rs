@@ -24,6 +24,11 @@ pub type VisitKey<'a> = &'a mut dyn FnMut(&[u8]) -> ControlFlow<()>;
 pub trait View: Send + Sync {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
 
+    /// The value, if there is one and it can be read without waiting for I/O.
+    fn get_at_hand(&self, key: &[u8]) -> Option<Bytes> {
+        self.get(key).ok()?
+    }
+
     /// Visits keys and values in order.
     fn scan(&self, range: Range<Vec<u8>>, visit: Visit) -> Result<()>;
 

@@ -20,7 +20,7 @@ use self::{
     layout::{Key, Table},
 };
 use super::{Changes, Effect, Lock, Snapshot, Storage, Traits, Transaction};
-use crate::model::{Container, Error, Name, Result};
+use crate::model::{Body, Container, Error, Header, ItemKey, Name, Result};
 
 /// How many keys of a deleted container one commit removes.
 const SWEEP_SLICE: usize = 2048;
@@ -121,6 +121,16 @@ impl Storage for Embedded {
 
     fn snapshot(&self) -> Result<Box<dyn Snapshot>> {
         Ok(self.reader())
+    }
+
+    fn item_at_hand(&self, name: &Name, key: &ItemKey, most_bytes: usize) -> Option<(Arc<Container>, Header, Body)> {
+        let State { view, containers } = &*self.0.state();
+        let container = containers.get(name)?;
+        let value = view.get_at_hand(&layout::item(container.identity(), key).bytes)?;
+        let header =
+            layout::decode_header(key.clone(), &value).ok().filter(|header| header.bytes as usize <= most_bytes)?;
+        let body = view.get_at_hand(&layout::body(container.identity(), header.revision).bytes)?;
+        Some((container.clone(), header, Body(body)))
     }
 
     fn begin(&self) -> Result<Box<dyn Transaction>> {

@@ -10,8 +10,10 @@ use std::ops::ControlFlow;
 use super::{
     Disk,
     entry::{Form, Pointer},
+    folder::Reach,
     log::{self, Record, Segment},
     merge,
+    run::Access,
     version::Version,
 };
 use crate::model::Result;
@@ -67,7 +69,7 @@ impl Disk {
     /// Counts the live entries, and the live bytes of each segment.
     fn survey(&self, version: &Version) -> Result<(usize, Vec<u64>)> {
         let (mut entries, mut bytes) = (0, vec![0; version.segments.len()]);
-        merge::visit(&version.runs, &[], None, |entry| {
+        merge::visit(&version.runs, &[], Access::ONCE, |entry| {
             entries += usize::from(entry.form != Form::Removed);
             if let Some(pointer) = entry.pointer()? {
                 bytes[log::locate(&version.segments, pointer.position)?] += u64::from(pointer.length);
@@ -80,7 +82,7 @@ impl Disk {
     /// Reads a slice of the values in `sparse`, and returns it with the key at which to go on.
     fn gather(&self, sparse: &[Segment], start: &[u8]) -> Result<(Vec<Moving>, Option<Vec<u8>>)> {
         let (version, mut slice, mut bytes, mut next) = (self.tree.version(), Vec::new(), 0, None);
-        merge::visit(&version.runs, start, None, |entry| {
+        merge::visit(&version.runs, start, Access::ONCE, |entry| {
             if bytes >= SLICE_BYTES {
                 next = Some(entry.key.to_vec());
                 return Ok(ControlFlow::Break(()));
@@ -89,7 +91,7 @@ impl Disk {
                 let segment = &version.segments[log::locate(&version.segments, from.position)?];
                 if sparse.binary_search_by_key(&segment.start, |sparse| sparse.start).is_ok() {
                     bytes += from.length as usize;
-                    slice.push(Moving { key: entry.key.to_vec(), from, value: segment.read(from)? });
+                    slice.push(Moving { key: entry.key.to_vec(), from, value: segment.read(from, Reach::Disk)? });
                 }
             }
             self.tree.check().map(ControlFlow::Continue)
@@ -103,7 +105,7 @@ impl Disk {
         self.append(|position| {
             let (version, mut record) = (self.tree.version(), Record::new(position, slice.len(), 2 * SLICE_BYTES));
             for Moving { key, from, value } in slice {
-                if let Some(cursor) = version.find(key)?
+                if let Some(cursor) = version.find(key, Reach::Disk)?
                     && cursor.entry().pointer()? == Some(*from)
                 {
                     record.add_logged(key, value, from.checksum, false)?;

@@ -88,9 +88,27 @@ pub fn replace(folder: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }
 
-pub fn read_at(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+#[derive(Clone, Copy)]
+pub enum Reach {
+    Disk,
+    /// The read fails if it would have to wait.
+    PageCache,
+}
+
+pub fn read_at(file: &File, offset: u64, length: usize, reach: Reach) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; length];
-    file.read_exact_at(&mut bytes, offset)?;
+    match reach {
+        Reach::Disk => file.read_exact_at(&mut bytes, offset)?,
+        #[cfg(target_os = "linux")]
+        Reach::PageCache => {
+            let flags = rustix::io::ReadWriteFlags::NOWAIT;
+            if rustix::io::preadv2(file, &mut [io::IoSliceMut::new(&mut bytes)], offset, flags)? < length {
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
+        }
+        #[cfg(not(target_os = "linux"))]
+        Reach::PageCache => return Err(io::ErrorKind::WouldBlock.into()),
+    }
     Ok(bytes)
 }
 

@@ -19,7 +19,7 @@ use bytes::{Buf, BufMut};
 
 use super::{
     entry::{Decoder, Entry, Form, LONGEST_INLINE_VALUE, Pointer},
-    folder::{Name, read_at, read_error},
+    folder::{Name, Reach, read_at, read_error},
     run::{Builder, Run},
 };
 use crate::{
@@ -50,8 +50,9 @@ impl Segment {
     }
 
     /// Reads a value without checking it.
-    pub fn read(&self, pointer: Pointer) -> Result<Vec<u8>> {
-        read_at(&self.file, pointer.position - self.start, pointer.length as usize).map_err(read_error(self.name()))
+    pub fn read(&self, pointer: Pointer, reach: Reach) -> Result<Vec<u8>> {
+        read_at(&self.file, pointer.position - self.start, pointer.length as usize, reach)
+            .map_err(read_error(self.name()))
     }
 
     /// Makes a run of each valid record from `position` on, and returns where they end.

@@ -4,7 +4,7 @@ use std::{ops::ControlFlow, sync::Arc};
 
 use super::{
     entry::{Entry, Form},
-    run::{Builder, Cache, Cursor, Run},
+    run::{Access, Builder, Cursor, Run},
 };
 use crate::model::Result;
 
@@ -15,12 +15,12 @@ const FAN_IN: usize = 4;
 pub fn visit(
     runs: &[Arc<Run>],
     start: &[u8],
-    cache: Option<&Cache>,
+    access: Access,
     mut visit: impl FnMut(Entry) -> Result<ControlFlow<()>>,
 ) -> Result<()> {
     let mut cursors = Vec::with_capacity(runs.len());
     for run in runs {
-        cursors.extend(run.seek(start, cache)?);
+        cursors.extend(run.seek(start, access)?);
     }
     // The cursors that have an entry. The last has the least key, and of equal keys the newest entry.
     let mut order = Vec::with_capacity(cursors.len());
@@ -66,7 +66,7 @@ fn settle(order: &mut [usize], mut place: usize, cursors: &[Cursor]) {
 /// Makes one run of several. A removal is kept only if it may have something older to hide.
 /// `check` is called for each entry, and can abandon the merge.
 pub fn merge(runs: &[Arc<Run>], are_oldest: bool, mut builder: Builder, check: impl Fn() -> Result<()>) -> Result<Run> {
-    visit(runs, &[], None, |mut entry| {
+    visit(runs, &[], Access::ONCE, |mut entry| {
         entry.is_new |= are_oldest;
         if !(entry.is_new && entry.form == Form::Removed) {
             builder.push(entry)?;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     entry::{Decoder, Entry},
     filter::{Filter, KeyHash},
-    folder::{Folder, Name, read_at, read_error, write_error},
+    folder::{Folder, Name, Reach, read_at, read_error, write_error},
 };
 use crate::model::{Error, Result};
 
@@ -76,11 +76,24 @@ impl quick_cache::Weighter<(u64, usize), Bytes> for BlockWeight {
     }
 }
 
+/// How the blocks of a file are read.
+#[derive(Clone, Copy)]
+pub struct Access<'a> {
+    pub cache: Option<&'a Cache>,
+    pub reach: Reach,
+}
+
+impl Access<'_> {
+    /// For what reads each block once, and would only push others out of the cache.
+    pub const ONCE: Self = Self { cache: None, reach: Reach::Disk };
+}
+
 impl Run {
     pub fn open(folder: &Folder, receipt: Receipt) -> Result<Self> {
         let name = Name::Run(receipt.number);
         let file = folder.open(name)?;
-        let bytes = read_at(&file, receipt.summary_start, receipt.summary_length).map_err(read_error(name))?;
+        let bytes =
+            read_at(&file, receipt.summary_start, receipt.summary_length, Reach::Disk).map_err(read_error(name))?;
         if crc32fast::hash(&bytes) != receipt.summary_checksum {
             return Err(name.fails_checksum());
         }
@@ -111,12 +124,12 @@ impl Run {
         self.summary.filter.may_hold(key)
     }
 
-    /// Finds the first entry at or after `key`. What reads each block only once passes no cache.
-    pub fn seek<'a>(&'a self, key: &[u8], cache: Option<&'a Cache>) -> Result<Option<Cursor<'a>>> {
+    /// Finds the first entry at or after `key`.
+    pub fn seek<'a>(&'a self, key: &[u8], access: Access<'a>) -> Result<Option<Cursor<'a>>> {
         let Summary { blocks, fences, .. } = &self.summary;
         let reached = |block: &Block| fences.get(block.fence_start..block.fence_end).is_some_and(|fence| fence <= key);
         let next_block = blocks.partition_point(reached).saturating_sub(1);
-        let mut cursor = Cursor { run: self, cache, next_block, block: Bytes::new(), decoder: Decoder::new() };
+        let mut cursor = Cursor { run: self, access, next_block, block: Bytes::new(), decoder: Decoder::new() };
         while cursor.advance()? {
             if cursor.key() >= key {
                 return Ok(Some(cursor));
@@ -125,7 +138,7 @@ impl Run {
         Ok(None)
     }
 
-    fn block(&self, index: usize, cache: Option<&Cache>) -> Result<Option<Bytes>> {
+    fn block(&self, index: usize, Access { cache, reach }: Access) -> Result<Option<Bytes>> {
         let Some(&Block { start, length, checksum, .. }) = self.summary.blocks.get(index) else { return Ok(None) };
         let (file, number) = match &self.place {
             Place::Memory(bytes) => return Ok(Some(bytes.slice(start as usize..start as usize + length as usize))),
@@ -134,7 +147,7 @@ impl Run {
         if let Some(block) = cache.and_then(|cache| cache.get(&(number, index))) {
             return Ok(Some(block));
         }
-        let block = Bytes::from(read_at(file, start, length as usize).map_err(read_error(Name::Run(number)))?);
+        let block = Bytes::from(read_at(file, start, length as usize, reach).map_err(read_error(Name::Run(number)))?);
         if crc32fast::hash(&block) != checksum {
             return Err(Name::Run(number).fails_checksum());
         }
@@ -146,7 +159,7 @@ impl Run {
 /// A place in a run, at an entry.
 pub struct Cursor<'a> {
     run: &'a Run,
-    cache: Option<&'a Cache>,
+    access: Access<'a>,
     next_block: usize,
     block: Bytes,
     decoder: Decoder,
@@ -156,7 +169,7 @@ impl Cursor<'_> {
     /// Returns whether there was another entry.
     pub fn advance(&mut self) -> Result<bool> {
         while !self.decoder.advance(&self.block)? {
-            let Some(block) = self.run.block(self.next_block, self.cache)? else { return Ok(false) };
+            let Some(block) = self.run.block(self.next_block, self.access)? else { return Ok(false) };
             self.block = block;
             self.next_block += 1;
             self.decoder.rewind();

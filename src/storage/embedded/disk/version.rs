@@ -10,9 +10,10 @@ use bytes::Bytes;
 use super::{
     entry::{Entry, Form, Pointer},
     filter::KeyHash,
+    folder::Reach,
     log::{self, Segment},
     merge,
-    run::{Cache, Cursor, Run},
+    run::{Access, Cache, Cursor, Run},
 };
 use crate::{
     model::Result,
@@ -49,24 +50,37 @@ impl Version {
     }
 
     /// The newest entry of a key, which may be its removal.
-    pub fn find(&self, key: &[u8]) -> Result<Option<Cursor<'_>>> {
+    pub fn find(&self, key: &[u8], reach: Reach) -> Result<Option<Cursor<'_>>> {
         let hash = KeyHash::of(key);
         for run in self.runs.iter().rev().filter(|run| run.may_hold(hash)) {
-            if let Some(cursor) = run.seek(key, Some(&self.cache))?.filter(|cursor| cursor.key() == key) {
+            if let Some(cursor) = run.seek(key, self.access(reach))?.filter(|cursor| cursor.key() == key) {
                 return Ok(Some(cursor));
             }
         }
         Ok(None)
     }
 
-    fn read(&self, pointer: Pointer) -> Result<Vec<u8>> {
+    fn access(&self, reach: Reach) -> Access<'_> {
+        Access { cache: Some(&self.cache), reach }
+    }
+
+    fn value(&self, key: &[u8], reach: Reach) -> Result<Option<Bytes>> {
+        let Some(cursor) = self.find(key, reach)? else { return Ok(None) };
+        let entry = cursor.entry();
+        Ok(match entry.pointer()? {
+            Some(pointer) => Some(self.read(pointer, reach)?.into()),
+            None => (entry.form == Form::Inline).then(|| Bytes::copy_from_slice(entry.value)),
+        })
+    }
+
+    fn read(&self, pointer: Pointer, reach: Reach) -> Result<Vec<u8>> {
         let segment = &self.segments[log::locate(&self.segments, pointer.position)?];
-        let value = segment.read(pointer)?;
+        let value = segment.read(pointer, reach)?;
         if crc32fast::hash(&value) == pointer.checksum { Ok(value) } else { Err(segment.name().fails_checksum()) }
     }
 
     fn visit(&self, range: Range<Vec<u8>>, mut visit: impl FnMut(Entry) -> Result<ControlFlow<()>>) -> Result<()> {
-        merge::visit(&self.runs, &range.start, Some(&self.cache), |entry| match entry.form {
+        merge::visit(&self.runs, &range.start, self.access(Reach::Disk), |entry| match entry.form {
             _ if entry.key >= &range.end[..] => Ok(ControlFlow::Break(())),
             Form::Removed => Ok(ControlFlow::Continue(())),
             Form::Inline | Form::Logged => visit(entry),
@@ -76,17 +90,16 @@ impl Version {
 
 impl View for Version {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        let Some(cursor) = self.find(key)? else { return Ok(None) };
-        let entry = cursor.entry();
-        Ok(match entry.pointer()? {
-            Some(pointer) => Some(self.read(pointer)?.into()),
-            None => (entry.form == Form::Inline).then(|| Bytes::copy_from_slice(entry.value)),
-        })
+        self.value(key, Reach::Disk)
+    }
+
+    fn get_at_hand(&self, key: &[u8]) -> Option<Bytes> {
+        self.value(key, Reach::PageCache).ok()?
     }
 
     fn scan(&self, range: Range<Vec<u8>>, visit: Visit) -> Result<()> {
         self.visit(range, |entry| match entry.pointer()? {
-            Some(pointer) => visit(entry.key, &self.read(pointer)?),
+            Some(pointer) => visit(entry.key, &self.read(pointer, Reach::Disk)?),
             None => visit(entry.key, entry.value),
         })
     }
