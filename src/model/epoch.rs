@@ -4,7 +4,10 @@
 //! a backup. Both begin an epoch with a random id, and every name given out carries the id of the
 //! epoch in which its number was drawn.
 
-use std::{fmt, str::FromStr};
+use std::{
+    fmt::{self, Write},
+    str::FromStr,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -43,7 +46,10 @@ impl Epochs {
     }
 
     pub fn etag(&self, revision: Revision) -> String {
-        format!("{:016x}.{revision}", self.last_where(|epoch| epoch.revision < revision))
+        let (mut etag, epoch) = (String::with_capacity(32), self.last_where(|epoch| epoch.revision < revision));
+        // Writing to a string cannot fail.
+        let _ = write!(etag, "{epoch:016x}.{revision}");
+        etag
     }
 
     pub fn cursor(&self, sequence: Sequence) -> Cursor {

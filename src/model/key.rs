@@ -2,8 +2,9 @@
 
 use std::{fmt, ops::Deref, sync::Arc};
 
-use bytes::{BufMut, Bytes};
+use bytes::BufMut;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::{Error, Result, document::SYSTEM_PROPERTIES, limits, quote};
 
@@ -144,10 +145,20 @@ impl PartitionKey {
     }
 }
 
+/// A key is cloned often, and one of up to this length, such as a UUID's, is cloned without allocating.
+const INLINE_KEY_BYTES: usize = 40;
+
 /// An item's identity in its container: its partition's prefix, then its id. The id is left out
 /// if it equals the partition key, as it does in every container with the default path.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ItemKey(Bytes);
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ItemKey(SmallVec<[u8; INLINE_KEY_BYTES]>);
+
+impl Clone for ItemKey {
+    /// The derived one would copy a byte at a time.
+    fn clone(&self) -> Self {
+        Self::from_bytes(&self.0)
+    }
+}
 
 impl ItemKey {
     pub fn new(partition_key: &PartitionKey, id: &str) -> Result<Self> {
@@ -161,12 +172,12 @@ impl ItemKey {
             bytes.reserve_exact(id.len());
             bytes.put_slice(id.as_bytes());
         }
-        Ok(Self(bytes.into()))
+        Ok(Self::from_bytes(&bytes))
     }
 
     /// Takes back what [`Self::as_bytes`] gave. Other bytes make a key that no item has.
     pub fn from_bytes(bytes: &[u8]) -> Self {
-        Self(Bytes::copy_from_slice(bytes))
+        Self(SmallVec::from_slice(bytes))
     }
 
     pub fn as_bytes(&self) -> &[u8] {

@@ -6,13 +6,17 @@ use std::{
 };
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use crate::model::Result;
+
+/// Most keys fit without an allocation.
+pub type KeyBytes = SmallVec<[u8; 56]>;
 
 /// Sets a key, or without a value removes it.
 #[derive(Clone, Debug)]
 pub struct Write {
-    pub key: Vec<u8>,
+    pub key: KeyBytes,
     pub value: Option<Bytes>,
     /// A promise that the key is absent, which makes its removal cheaper. It is safe to leave unmade.
     pub is_new: bool,

@@ -19,7 +19,7 @@ use std::{collections::HashSet, ops::Range};
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::engine::Write;
+use super::engine::{KeyBytes, Write};
 use crate::{
     model::{Body, Error, Event, Header, Index, ItemKey, Lease, Position, Result, Revision, Sequence, Timestamp, Ttl},
     storage::{Changes, Effect},
@@ -43,7 +43,7 @@ impl Table {
         [Self::Items, Self::Bodies, Self::Indexes, Self::Events, Self::Leases, Self::Returns];
 
     pub fn all(self) -> Key {
-        let mut bytes = Vec::with_capacity(64);
+        let mut bytes = KeyBytes::new();
         bytes.push(self as u8);
         Key { bytes }
     }
@@ -56,7 +56,7 @@ impl Table {
 /// A key, or the prefix of some.
 #[derive(Clone)]
 pub struct Key {
-    pub bytes: Vec<u8>,
+    pub bytes: KeyBytes,
 }
 
 /// The length of a table's tag and a container.
@@ -77,25 +77,29 @@ impl Key {
         self.number(position.time.0.cast_unsigned() ^ (1 << 63)).number(position.number)
     }
 
+    pub fn into_vec(self) -> Vec<u8> {
+        self.bytes.into_vec()
+    }
+
     /// All keys with this prefix.
     pub fn range(self) -> Range<Vec<u8>> {
-        let mut end = self.bytes.clone();
+        let mut end = self.bytes.to_vec();
         // No tag is 255, so one byte always remains.
         while end.pop_if(|byte| *byte == u8::MAX).is_some() {}
         if let Some(last) = end.last_mut() {
             *last += 1;
         }
-        self.bytes..end
+        self.into_vec()..end
     }
 
     /// The keys with this prefix from `number` on.
     pub fn range_from(self, number: u64) -> Range<Vec<u8>> {
-        self.clone().number(number).bytes..self.range().end
+        self.clone().number(number).into_vec()..self.range().end
     }
 
     /// The keys with this prefix between two bounds that are both included.
     pub fn between(self, from: Position, until: Timestamp) -> Range<Vec<u8>> {
-        self.clone().position(from).bytes..self.position(Position::after(until)).bytes
+        self.clone().position(from).into_vec()..self.position(Position::after(until)).into_vec()
     }
 
     /// Sets a key that may be present.
@@ -141,8 +145,11 @@ pub fn returns(container: u64, subscription: u64) -> Key {
     Table::Returns.of(container).number(subscription)
 }
 
-pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    postcard::to_extend(value, Vec::with_capacity(96)).map_err(Error::damaged)
+pub fn encode(value: &impl Serialize) -> Result<Bytes> {
+    match postcard::to_slice(value, &mut [0; 128]) {
+        Ok(short) => Ok(Bytes::copy_from_slice(short)),
+        Err(_) => postcard::to_stdvec(value).map(Bytes::from).map_err(Error::damaged),
+    }
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
@@ -237,7 +244,7 @@ impl Batch<'_> {
             self.writes.extend(new.is_none().then(|| by_sequence(old).remove()));
         }
         if let Some(new) = new {
-            let value = Bytes::from(encode(&new)?);
+            let value = encode(&new)?;
             self.writes
                 .extend([by_sequence(new).write(value.clone(), old.is_none()), by_time(new).write(value, moved)]);
         }

@@ -17,8 +17,8 @@ impl Map {
     pub fn apply(&mut self, writes: Vec<Write>) {
         for Write { key, value, .. } in writes {
             match value {
-                Some(value) => self.0.insert(key, value),
-                None => self.0.remove(&key),
+                Some(value) => self.0.insert(key.into_vec(), value),
+                None => self.0.remove(&key[..]),
             };
         }
     }

@@ -72,11 +72,11 @@ impl Embedded {
             loop {
                 let mut writes = Vec::new();
                 self.0.state().view.scan_keys(range.clone(), &mut |key| {
-                    writes.push(Key { bytes: key.to_vec() }.remove());
+                    writes.push(Key { bytes: key.into() }.remove());
                     if writes.len() < SWEEP_SLICE { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
                 })?;
                 let Some(last) = writes.last() else { break };
-                range.start.clone_from(&last.key);
+                range.start = last.key.to_vec();
                 self.0.commit(Some(writes), &[])?;
             }
         }

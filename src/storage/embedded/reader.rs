@@ -85,7 +85,7 @@ impl Snapshot for Reader {
         let prefix = partition.map(PartitionKey::prefix).unwrap_or_default();
         let mut range = Table::Items.of(container.identity()).push(&prefix).range();
         if let Some(after) = after {
-            range.start = range.start.max(layout::item(container.identity(), after).push(&[0]).bytes);
+            range.start = range.start.max(layout::item(container.identity(), after).push(&[0]).into_vec());
         }
         collect(self.view(), range, limit, |key, value| {
             layout::decode_header(ItemKey::from_bytes(&key[PREFIX_BYTES..]), value)

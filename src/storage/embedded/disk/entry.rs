@@ -75,9 +75,40 @@ impl Decoder {
 
     /// Returns whether there was another entry.
     pub fn advance(&mut self, bytes: &[u8]) -> Result<bool> {
+        let Some((shared, suffix)) = self.step(bytes)? else { return Ok(false) };
+        self.key.truncate(shared);
+        self.key.extend_from_slice(suffix);
+        Ok(true)
+    }
+
+    /// Goes from the start to the first entry at or after `target`, and returns whether there is one.
+    ///
+    /// No key on the way is put together. One that shares more with the key before than that did with
+    /// the target differs from the target at the same byte, and so is before it too.
+    pub fn seek(&mut self, bytes: &[u8], target: &[u8]) -> Result<bool> {
+        let mut matched = 0;
+        while let Some((shared, suffix)) = self.step(bytes)? {
+            if shared <= matched {
+                let (prefix, rest) = target.split_at(shared);
+                let length = shared_length(suffix, rest);
+                if suffix.get(length) >= rest.get(length) {
+                    self.key.clear();
+                    self.key.extend_from_slice(prefix);
+                    self.key.extend_from_slice(suffix);
+                    return Ok(true);
+                }
+                matched = shared + length;
+            }
+        }
+        Ok(false)
+    }
+
+    /// Reads all of the next entry but its key, for which it returns the shared length and the suffix.
+    #[inline]
+    fn step<'a>(&mut self, bytes: &'a [u8]) -> Result<Option<(usize, &'a [u8])>> {
         let start = self.value.end;
         if start == bytes.len() {
-            return Ok(false);
+            return Ok(None);
         }
         let malformed = || Error::damaged("an entry is malformed");
         let Some(&[flags, shared, value_length, low, high]) = bytes.get(start..start + HEADER_BYTES) else {
@@ -93,9 +124,7 @@ impl Decoder {
             2 => Form::Logged,
             _ => return Err(malformed()),
         };
-        self.key.truncate(shared.into());
-        self.key.extend_from_slice(&bytes[start + HEADER_BYTES..value_start]);
-        Ok(true)
+        Ok(Some((shared.into(), &bytes[start + HEADER_BYTES..value_start])))
     }
 
     pub fn key(&self) -> &[u8] {
@@ -105,6 +134,19 @@ impl Decoder {
     pub fn entry<'a>(&'a self, bytes: &'a [u8]) -> Entry<'a> {
         Entry { key: &self.key, form: self.form, value: &bytes[self.value.clone()], is_new: self.is_new }
     }
+}
+
+/// The length of the prefix that two keys share, found a word at a time.
+#[inline]
+pub fn shared_length(one: &[u8], other: &[u8]) -> usize {
+    let mut length = 0;
+    for (one, other) in one.as_chunks::<8>().0.iter().zip(other.as_chunks::<8>().0) {
+        match u64::from_le_bytes(*one) ^ u64::from_le_bytes(*other) {
+            0 => length += 8,
+            difference => return length + difference.trailing_zeros() as usize / 8,
+        }
+    }
+    length + one[length..].iter().zip(&other[length..]).take_while(|(one, other)| one == other).count()
 }
 
 /// Where in the log a value is.

@@ -34,6 +34,10 @@ impl Filter {
         Self(vec![0; (key_count * BITS_PER_KEY).div_ceil(64) * WORD_BYTES])
     }
 
+    pub fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn insert(&mut self, key: KeyHash) {
         let (words, _) = self.0.as_chunks_mut::<WORD_BYTES>();
         if let Some(word) = words.get_mut(key.word(words.len())) {

@@ -46,7 +46,9 @@ use super::engine::{Engine, View, Write};
 use crate::model::{Error, Kind, Result};
 
 const MIB: u64 = 1024 * 1024;
-const CACHE_BYTES: u64 = 128 * MIB;
+/// For the runs' summaries, and with what they leave, the cache.
+const MEMORY_BYTES: u64 = 160 * MIB;
+const SMALLEST_CACHE_BYTES: u64 = 32 * MIB;
 const TYPICAL_BLOCK_BYTES: u64 = 2048;
 /// Every segment is held open, so in a large log each takes a share of it instead.
 const SEGMENT_BYTES: u64 = 16 * MIB;
@@ -67,7 +69,8 @@ impl Disk {
     pub fn open(path: &Path) -> Result<Self> {
         let directory = Directory::open(path, |engine| manifest::create(&Folder(engine.to_owned())))?;
         let (folder, high_water) = (Folder(directory.engine()), directory.high_water()?);
-        let cache = Cache::with_weighter((CACHE_BYTES / TYPICAL_BLOCK_BYTES) as usize, CACHE_BYTES, BlockWeight);
+        let cache =
+            Cache::with_weighter((MEMORY_BYTES / TYPICAL_BLOCK_BYTES) as usize, SMALLEST_CACHE_BYTES, BlockWeight);
         let (version, segment) = manifest::recover(&folder, high_water, cache)?;
         let tail = Tail::new(segment, version.log_end(), segment_bytes(&folder));
         let mut disk = Self {
@@ -130,11 +133,12 @@ impl Engine for Disk {
         self.tree.version()
     }
 
-    fn commit(&self, mut writes: Vec<Write>) -> Result<()> {
+    fn commit(&self, writes: Vec<Write>) -> Result<()> {
         if writes.is_empty() {
             return self.tree.check();
         }
-        writes.sort_unstable_by(|one, other| one.key.cmp(&other.key));
+        let mut writes: Vec<&Write> = writes.iter().collect();
+        writes.sort_unstable_by_key(|write| &write.key[..]);
         let bytes =
             writes.iter().map(|write| 2 * write.key.len() + write.value.as_ref().map_or(0, |value| value.len()));
         self.append(|position| {
@@ -150,7 +154,11 @@ impl Engine for Disk {
 
     fn tend(&self) -> Result<()> {
         let mut high_water = self.high_water.lock();
-        let end = self.tree.version().log_end();
+        let version = self.tree.version();
+        let summary_bytes = version.split().0.iter().map(|run| run.summary_bytes() as u64).sum();
+        version.cache.set_capacity(MEMORY_BYTES.saturating_sub(summary_bytes).max(SMALLEST_CACHE_BYTES));
+        let end = version.log_end();
+        drop(version);
         if *high_water < end {
             self.directory.set_high_water(end).map_err(|error| self.tree.fail(write_error(error)))?;
             *high_water = end;

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    entry::{Decoder, Entry},
+    entry::{Decoder, Entry, shared_length},
     filter::{Filter, KeyHash},
     folder::{Folder, Name, Reach, read_at, read_error, write_error},
 };
@@ -105,6 +105,11 @@ impl Run {
         self.summary.entry_count
     }
 
+    pub fn summary_bytes(&self) -> usize {
+        let Summary { blocks, fences, filter, .. } = &self.summary;
+        size_of_val(&blocks[..]) + fences.len() + filter.bytes()
+    }
+
     /// The encoded entries of a run in memory. A run in a file has none there.
     pub fn in_memory(&self) -> &[u8] {
         match &self.place {
@@ -130,8 +135,8 @@ impl Run {
         let reached = |block: &Block| fences.get(block.fence_start..block.fence_end).is_some_and(|fence| fence <= key);
         let next_block = blocks.partition_point(reached).saturating_sub(1);
         let mut cursor = Cursor { run: self, access, next_block, block: Bytes::new(), decoder: Decoder::new() };
-        while cursor.advance()? {
-            if cursor.key() >= key {
+        while cursor.enter_next_block()? {
+            if cursor.decoder.seek(&cursor.block, key)? {
                 return Ok(Some(cursor));
             }
         }
@@ -169,11 +174,17 @@ impl Cursor<'_> {
     /// Returns whether there was another entry.
     pub fn advance(&mut self) -> Result<bool> {
         while !self.decoder.advance(&self.block)? {
-            let Some(block) = self.run.block(self.next_block, self.access)? else { return Ok(false) };
-            self.block = block;
-            self.next_block += 1;
-            self.decoder.rewind();
+            if !self.enter_next_block()? {
+                return Ok(false);
+            }
         }
+        Ok(true)
+    }
+
+    fn enter_next_block(&mut self) -> Result<bool> {
+        let Some(block) = self.run.block(self.next_block, self.access)? else { return Ok(false) };
+        (self.block, self.next_block) = (block, self.next_block + 1);
+        self.decoder.rewind();
         Ok(true)
     }
 
@@ -263,18 +274,6 @@ impl Builder {
         let receipt = Receipt { number, log_end, summary_start: self.written, summary_length, summary_checksum };
         Ok(Run { summary: self.summary, place: Place::File(Arc::new(file), receipt), log_end })
     }
-}
-
-/// The length of the prefix that two keys share, found a word at a time.
-fn shared_length(one: &[u8], other: &[u8]) -> usize {
-    let mut length = 0;
-    for (one, other) in one.as_chunks::<8>().0.iter().zip(other.as_chunks::<8>().0) {
-        match u64::from_le_bytes(*one) ^ u64::from_le_bytes(*other) {
-            0 => length += 8,
-            difference => return length + difference.trailing_zeros() as usize / 8,
-        }
-    }
-    length + one[length..].iter().zip(&other[length..]).take_while(|(one, other)| one == other).count()
 }
 
 fn write_pieces(file: &mut File, bytes: &[u8]) -> Result<()> {

@@ -17,11 +17,11 @@ use super::*;
 type Contents = BTreeMap<Vec<u8>, Vec<u8>>;
 
 fn set(key: impl Into<Vec<u8>>, value: impl Into<Vec<u8>>) -> Write {
-    Write { key: key.into(), value: Some(value.into().into()), is_new: false }
+    Write { key: key.into().into(), value: Some(value.into().into()), is_new: false }
 }
 
 fn remove(key: impl Into<Vec<u8>>) -> Write {
-    Write { key: key.into(), value: None, is_new: false }
+    Write { key: key.into().into(), value: None, is_new: false }
 }
 
 /// Commits a value that is kept in its run and one that stays in the log.
@@ -91,7 +91,7 @@ fn random_writes(random: &mut StdRng, model: &mut Contents) -> Vec<Write> {
             Some(value) => model.insert(key.clone(), value.clone()),
             None => model.remove(&key),
         };
-        Write { is_new: old.is_none() && random.random_bool(0.8), key, value: value.map(Into::into) }
+        Write { is_new: old.is_none() && random.random_bool(0.8), key: key.into(), value: value.map(Into::into) }
     };
     writes.into_iter().map(apply).rev().collect()
 }
@@ -138,7 +138,7 @@ fn cleaning_beside_commits_brings_no_old_value_back() {
             let before = model.clone();
             let writes = random_writes(&mut random, &mut model);
             for Write { key, .. } in &writes {
-                assert_eq!(disk.view().get(key).unwrap().as_deref(), before.get(key).map(|value| &value[..]));
+                assert_eq!(disk.view().get(key).unwrap().as_deref(), before.get(&key[..]).map(|value| &value[..]));
             }
             disk.commit(writes).unwrap();
         }
