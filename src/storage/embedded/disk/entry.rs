@@ -7,7 +7,7 @@
 //! The key is the first `shared` bytes of the key before it, and then the suffix. Numbers in all of
 //! the engine's files are little-endian.
 
-use std::ops::Range;
+use std::{hint::black_box, ops::Range};
 
 use bytes::{Buf, BufMut};
 
@@ -16,6 +16,7 @@ use crate::model::{Error, Result};
 /// A longer value stays in the log.
 pub const LONGEST_INLINE_VALUE: usize = u8::MAX as usize;
 const HEADER_BYTES: usize = 5;
+const CACHE_LINE_BYTES: usize = 64;
 const NEW_FLAG: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +87,8 @@ impl Decoder {
     /// No key on the way is put together. One that shares more with the key before than that did with
     /// the target differs from the target at the same byte, and so is before it too.
     pub fn seek(&mut self, bytes: &[u8], target: &[u8]) -> Result<bool> {
+        // Each entry says where the next begins, so their cache misses would come one after another.
+        black_box(bytes.iter().step_by(CACHE_LINE_BYTES).fold(0, |all, byte| all | byte));
         let mut matched = 0;
         while let Some((shared, suffix)) = self.step(bytes)? {
             if shared <= matched {
@@ -147,6 +150,13 @@ pub fn shared_length(one: &[u8], other: &[u8]) -> usize {
         }
     }
     length + one[length..].iter().zip(&other[length..]).take_while(|(one, other)| one == other).count()
+}
+
+/// For short keys this is faster than a call to `memcmp`.
+#[inline]
+pub fn is_before(one: &[u8], other: &[u8]) -> bool {
+    let length = shared_length(one, other);
+    one.get(length) < other.get(length)
 }
 
 /// Where in the log a value is.

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    entry::{Decoder, Entry, shared_length},
+    entry::{Decoder, Entry, is_before, shared_length},
     filter::{Filter, KeyHash},
     folder::{Folder, Name, Reach, read_at, read_error, write_error},
 };
@@ -132,7 +132,8 @@ impl Run {
     /// Finds the first entry at or after `key`.
     pub fn seek<'a>(&'a self, key: &[u8], access: Access<'a>) -> Result<Option<Cursor<'a>>> {
         let Summary { blocks, fences, .. } = &self.summary;
-        let reached = |block: &Block| fences.get(block.fence_start..block.fence_end).is_some_and(|fence| fence <= key);
+        let reached =
+            |block: &Block| fences.get(block.fence_start..block.fence_end).is_some_and(|fence| !is_before(key, fence));
         let next_block = blocks.partition_point(reached).saturating_sub(1);
         let mut cursor = Cursor { run: self, access, next_block, block: Bytes::new(), decoder: Decoder::new() };
         while cursor.enter_next_block()? {
