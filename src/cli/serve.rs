@@ -118,7 +118,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().event_interval(16).global_queue_interval(4).enable_all().build()?;
     let outcome = runtime.block_on(serve(config(arguments)?));
-    // A long read or a compaction may still be running, and has nothing that must be finished.
+    // A long read may still be running, and has nothing that must be finished.
     runtime.shutdown_background();
     outcome
 }

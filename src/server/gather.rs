@@ -92,3 +92,49 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Gathering<S> {
         Pin::new(&mut state.socket).poll_shutdown(context)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn flushes_wait_for_the_conversation_to_pause() {
+        let (near, mut far) = duplex(1024);
+        let mut driven = pin!(Gathering::drive(near, async |mut socket| {
+            for reply in [b"one", b"two"] {
+                socket.write_all(reply).await.unwrap();
+                socket.flush().await.unwrap();
+            }
+            std::future::pending::<()>().await
+        }));
+        let mut received = Vec::new();
+        for expected in ["", "onetwo"] {
+            assert!(driven.as_mut().now_or_never().is_none());
+            far.read_buf(&mut received).now_or_never();
+            assert_eq!(received, expected.as_bytes());
+        }
+    }
+
+    #[tokio::test]
+    async fn a_slow_reader_gets_every_byte_and_holds_the_writer_back() {
+        let (near, mut far) = duplex(1000);
+        let sent: Vec<u8> = (0..5 * GATHERED_BYTES).map(|place| (place % 251) as u8).collect();
+        let written = std::cell::Cell::new(0);
+        let mut driven = pin!(Gathering::drive(near, async |mut socket| {
+            for piece in sent.chunks(777) {
+                socket.write_all(piece).await.unwrap();
+                written.set(written.get() + piece.len());
+            }
+            socket.shutdown().await.unwrap();
+        }));
+        assert!(driven.as_mut().now_or_never().is_none());
+        assert!(written.get() <= GATHERED_BYTES + 1000);
+
+        let mut received = Vec::new();
+        let (driven, read) = tokio::join!(driven, far.read_to_end(&mut received));
+        assert!(driven.is_ok() && read.is_ok() && received == sent);
+    }
+}

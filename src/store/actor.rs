@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     Shared,
-    command::{Admin, Command},
+    command::Command,
     mailbox::Work,
     turn::{self, Decision, Share},
 };
@@ -116,8 +116,7 @@ fn take_turn(
     work: &mut Work,
     share: Share,
 ) -> Result<Option<Decision>> {
-    let creates = |command: &Command| matches!(command, Command::Admin { change: Admin::Create(_), .. });
-    let decision = match transaction.lock(&work.name, work.commands.front().is_some_and(creates))? {
+    let decision = match transaction.lock(&work.name, work.commands.front().is_some_and(Command::creates))? {
         Lock::Held(container) => {
             let share = Share { commands: shared.mailbox.top_up(work), ..share };
             Some(turn::take(shared, transaction, container, &mut work.commands, share)?)

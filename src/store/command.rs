@@ -97,6 +97,10 @@ impl Command {
         matches!(self, Self::Admin { .. })
     }
 
+    pub fn creates(&self) -> bool {
+        matches!(self, Self::Admin { change: Admin::Create(_), .. })
+    }
+
     pub fn refuse(self, error: Error) {
         // A caller that has left needs no answer.
         match self {

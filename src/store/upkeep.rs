@@ -15,7 +15,7 @@ const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(15);
 /// How late another node must be with a container's work before this one takes it over.
 const TAKEOVER_DELAY: Duration = Duration::from_millis(100);
-/// A compaction cannot be interrupted, and is safe to abandon.
+/// A thread may be waiting for a disk or a database that does not answer, and is safe to abandon.
 const LONGEST_STOP: Duration = Duration::from_millis(1500);
 
 pub fn spawn_threads(shared: &Arc<Shared>) -> Result<()> {

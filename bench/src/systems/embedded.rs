@@ -12,7 +12,7 @@ use crate::{
     work::{Trial, throughput},
 };
 
-/// Writes before each SIGKILL, so that the start has a journal to replay.
+/// Writes before each SIGKILL, so that the start has a log to replay.
 const WRITES_BEFORE_CRASH: Duration = Duration::from_secs(1);
 
 pub async fn run(mut trial: Trial<'_>) -> Result<()> {

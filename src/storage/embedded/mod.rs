@@ -142,16 +142,19 @@ impl Storage for Embedded {
     }
 
     fn reclaim(&self) -> Result<()> {
+        // Both come from one state, so that whatever is not counted as live has been swept.
+        let state = self.0.state();
         let identity = |key: &[u8], _: &[u8]| key[1..].try_into().map(u64::from_be_bytes).map_err(Error::damaged);
-        let deleted = reader::collect(&*self.0.state().view, Table::Deleted.all().range(), usize::MAX, identity)?;
-        for container in deleted {
-            self.sweep(container)?;
-        }
+        let deleted = reader::collect(&*state.view, Table::Deleted.all().range(), usize::MAX, identity)?;
         let live_bytes = |container: &Arc<Container>| {
             let records = container.item_count + container.log.stored_count + 1;
             container.item_bytes + container.log.stored_bytes + records * RECORD_OVERHEAD_BYTES
         };
-        let live_bytes = self.0.state().containers.values().map(live_bytes).sum();
+        let live_bytes = state.containers.values().map(live_bytes).sum();
+        drop(state);
+        for container in deleted {
+            self.sweep(container)?;
+        }
         self.0.engine.reclaim(live_bytes, &|| self.0.commit(Some(Vec::new()), &[]))
     }
 

@@ -146,7 +146,6 @@ pub fn take(
 /// The turn of a container that does not exist: only its creation can succeed.
 pub fn take_absent(shared: &Shared, name: &Name, commands: &mut VecDeque<Command>) -> Option<Decision> {
     // A creation needs a lock of its own, which only one at the front of the queue has.
-    let creates = |command: &Command| matches!(command, Command::Admin { change: Admin::Create(_), .. });
     match commands.pop_front()? {
         Command::Admin { change: Admin::Create(settings), reply, .. } => {
             let container = Arc::new(Container::new(name.clone(), settings, rand::random(), shared.time.now()));
@@ -155,7 +154,7 @@ pub fn take_absent(shared: &Shared, name: &Name, commands: &mut VecDeque<Command
             Some(Decision { changes: Changes::new(container, Effect::Durable), replies, bytes: 0 })
         }
         first => {
-            let others = commands.iter().take_while(|command| !creates(command)).count();
+            let others = commands.iter().take_while(|command| !command.creates()).count();
             for command in [first].into_iter().chain(commands.drain(..others)) {
                 command.refuse(Error::container_not_found(name));
             }

@@ -35,7 +35,7 @@ struct Told {
 
 type Notes = Arc<Mutex<Told>>;
 
-/// Rewrites and deletes lasting items. Some are large, so that kills meet flushes and compactions.
+/// Rewrites and deletes lasting items. Some are large, so that kills meet flushes and cleanings.
 async fn keep_ledger(client: Client, notes: Notes, writer: usize, mut random: SmallRng) -> Result<(), Status> {
     loop {
         let id = format!("{writer}-{}", random.random_range(..LEDGER_KEYS));

@@ -24,6 +24,8 @@ pub const TOLERATED_WASTE_BYTES: u64 = 32 * 1024 * 1024;
 const SPARSE_PERCENT: u64 = 60;
 /// A shorter segment is judged as if it had this length, so that they cannot pile up.
 const SHORT_SEGMENT_BYTES: u64 = 1024 * 1024;
+/// Sparse segments are emptied in batches, each with a pass over the runs. So the copies need little room.
+const MOST_BATCHES: usize = 8;
 /// One commit moves about this much, and the actor waits for no more.
 const SLICE_BYTES: usize = 512 * 1024;
 
@@ -34,16 +36,15 @@ struct Moving {
 }
 
 impl Disk {
-    pub(super) fn clean(&self) -> Result<()> {
+    /// A removed file takes room until it is closed, which `close_files` sees to.
+    pub(super) fn clean(&self, close_files: &dyn Fn() -> Result<()>) -> Result<()> {
         self.roll(&mut self.tail.lock())?;
         let sealed = self.tree.version().segments.len() - 1;
         self.tree.flush()?;
 
         let version = self.tree.version();
         let (live_entries, live_bytes) = self.survey(&version)?;
-        if merge::entry_count(&version.runs) > 2 * live_entries {
-            self.tree.want_one_file();
-        }
+        let is_bloated = merge::entry_count(&version.runs) > 2 * live_entries;
         let (mut dead, mut sparse) = (Vec::new(), Vec::new());
         for (segment, live_bytes) in version.segments[..sealed].iter().zip(live_bytes) {
             if live_bytes == 0 {
@@ -54,16 +55,25 @@ impl Disk {
         }
         drop(version);
         // These go first, to make room for what is moved.
-        self.tree.remove_segments(&dead)?;
-        drop(dead);
+        self.tree.remove_segments(dead)?;
+        while !sparse.is_empty() {
+            close_files()?;
+            self.empty(sparse.drain(..sparse.len().min(sealed.div_ceil(MOST_BATCHES))).collect())?;
+        }
+        if is_bloated {
+            self.tree.want_one_file();
+        }
+        Ok(())
+    }
 
-        let mut next = (!sparse.is_empty()).then(Vec::new);
+    fn empty(&self, mut sparse: Vec<Segment>) -> Result<()> {
+        let mut next = Some(Vec::new());
         while let Some(start) = next {
             let slice;
-            (slice, next) = self.gather(&sparse, &start)?;
+            (slice, next) = self.gather(&mut sparse, &start)?;
             self.relocate(&slice)?;
         }
-        self.tree.remove_segments(&sparse)
+        self.tree.remove_segments(sparse)
     }
 
     /// Counts the live entries, and the live bytes of each segment.
@@ -80,7 +90,8 @@ impl Disk {
     }
 
     /// Reads a slice of the values in `sparse`, and returns it with the key at which to go on.
-    fn gather(&self, sparse: &[Segment], start: &[u8]) -> Result<(Vec<Moving>, Option<Vec<u8>>)> {
+    /// A segment that cannot be read is struck off, and stays as it is.
+    fn gather(&self, sparse: &mut Vec<Segment>, start: &[u8]) -> Result<(Vec<Moving>, Option<Vec<u8>>)> {
         let (version, mut slice, mut bytes, mut next) = (self.tree.version(), Vec::new(), 0, None);
         merge::visit(&version.runs, start, Access::ONCE, |entry| {
             if bytes >= SLICE_BYTES {
@@ -89,9 +100,15 @@ impl Disk {
             }
             if let Some(from) = entry.pointer()? {
                 let segment = &version.segments[log::locate(&version.segments, from.position)?];
-                if sparse.binary_search_by_key(&segment.start, |sparse| sparse.start).is_ok() {
+                if let Ok(place) = sparse.binary_search_by_key(&segment.start, |sparse| sparse.start) {
                     bytes += from.length as usize;
-                    slice.push(Moving { key: entry.key.to_vec(), from, value: segment.read(from, Reach::Disk)? });
+                    match segment.read(from, Reach::Disk) {
+                        Ok(value) => slice.push(Moving { key: entry.key.to_vec(), from, value }),
+                        Err(error) => {
+                            tracing::error!(%error, "a segment's space cannot be given back");
+                            sparse.remove(place);
+                        }
+                    }
                 }
             }
             self.tree.check().map(ControlFlow::Continue)

@@ -32,7 +32,7 @@ pub struct Entry<'a> {
     pub key: &'a [u8],
     pub form: Form,
     pub value: &'a [u8],
-    /// No older run has a live value for the key.
+    /// The key was absent just before this entry.
     pub is_new: bool,
 }
 

@@ -30,8 +30,23 @@ impl KeyHash {
 pub struct Filter(#[serde(with = "serde_bytes")] Vec<u8>);
 
 impl Filter {
-    pub fn new(key_count: usize) -> Self {
-        Self(vec![0; (key_count * BITS_PER_KEY).div_ceil(64) * WORD_BYTES])
+    /// The number of words is rounded up to five significant bits, so that it can be halved many times.
+    pub fn new(most_keys: usize) -> Self {
+        let words = (most_keys * BITS_PER_KEY).div_ceil(64);
+        Self(vec![0; words.next_multiple_of(words.next_power_of_two().div_ceil(32)) * WORD_BYTES])
+    }
+
+    /// Halves the filter while it is twice what its keys need. Two neighbouring words become one.
+    pub fn shrink_to(&mut self, key_count: usize) {
+        while let (pairs @ [_, ..], []) = self.0.as_chunks::<{ 2 * WORD_BYTES }>()
+            && pairs.len() * 64 >= key_count * BITS_PER_KEY
+        {
+            let join = |pair: &[u8; 2 * WORD_BYTES]| {
+                let both = u128::from_le_bytes(*pair);
+                (both as u64 | (both >> 64) as u64).to_le_bytes()
+            };
+            self.0 = pairs.iter().flat_map(join).collect();
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -48,5 +63,23 @@ impl Filter {
     pub fn may_hold(&self, key: KeyHash) -> bool {
         let (words, _) = self.0.as_chunks::<WORD_BYTES>();
         words.get(key.word(words.len())).is_some_and(|word| u64::from_le_bytes(*word) & key.bits == key.bits)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_holds_its_keys_and_few_others_however_large_it_began() {
+        let hashes = |numbers: std::ops::Range<u32>| numbers.map(|number| KeyHash::of(&number.to_be_bytes()));
+        for most_keys in [10_000, 25_000, 1_234_567] {
+            let mut filter = Filter::new(most_keys);
+            hashes(0..10_000).for_each(|hash| filter.insert(hash));
+            filter.shrink_to(10_000);
+            assert!(hashes(0..10_000).all(|hash| filter.may_hold(hash)));
+            assert!(hashes(10_000..20_000).filter(|hash| filter.may_hold(*hash)).count() < 150);
+            assert!(filter.bytes() < 30_000, "{most_keys}");
+        }
     }
 }

@@ -53,8 +53,12 @@ impl Folder {
     /// Makes an empty file whose name is durable.
     pub fn create(&self, name: Name) -> io::Result<File> {
         let file = File::options().read(true).write(true).create_new(true).open(self.path(name))?;
-        File::open(&self.0)?.sync_all()?;
+        self.sync()?;
         Ok(file)
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        File::open(&self.0)?.sync_all()
     }
 
     pub fn remove(&self, name: Name) -> Result<()> {

@@ -5,7 +5,7 @@
 //! ```
 //!
 //! A position counts bytes from the start of the first segment there ever was. The checksum covers
-//! the record's position and all that follows it, so a record is valid in one place only. It has
+//! the position and the rest of the record, so a record is valid in one place only. It has
 //! at least one entry. Zeros may follow the last record of a segment.
 
 use std::{

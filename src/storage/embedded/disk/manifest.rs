@@ -92,8 +92,9 @@ pub fn recover(folder: &Folder, high_water: u64, cache: Cache) -> Result<(Versio
         return Err(lost(last, end, high_water));
     }
 
-    // The last record may be torn, or whole and not yet synced.
+    // The last record may be torn, or whole and not yet synced, and so may the newest names.
     last.file.set_len(end - last.start).and_then(|()| last.file.sync_all()).map_err(write_error)?;
+    folder.sync().map_err(write_error)?;
     present.into_iter().filter(|name| !manifest.names(*name)).try_for_each(|name| folder.remove(name))?;
     let last = last.clone();
     version.runs.append(&mut recent);

@@ -80,7 +80,8 @@ pub fn entry_count(runs: &[Arc<Run>]) -> usize {
     runs.iter().map(|run| run.entry_count()).sum()
 }
 
-/// The newest runs, back to the oldest one that they have far outgrown, if that makes enough.
+/// The runs from the oldest one that has at most a third as many entries as all those after it,
+/// if that makes at least four.
 pub fn choose(runs: &[Arc<Run>]) -> Option<&[Arc<Run>]> {
     let mut newer = entry_count(runs);
     let first = runs.iter().position(|run| {

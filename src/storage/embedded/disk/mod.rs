@@ -1,17 +1,17 @@
 //! The engine on disk: a log that keeps the values, and a tree of sorted runs that finds them.
 //!
-//! A commit is one write and one sync, at the end of the [`log`]. A long value is not written again:
-//! its entry points at the record. So a body is copied once, whatever becomes of its key.
+//! A commit is one record and one sync, at the end of the [`log`]. A long value stays in that record,
+//! and its entry points there. So no flush or merge copies a body; only the cleaner may.
 //!
 //! A commit's entries, sorted, are also a [`run`] in memory. There is no table that commits change
-//! in place, and so no lock for readers: a [`version`] is a list of runs, and a read asks them from
+//! in place, so a read holds no lock: a [`version`] is a list of runs, and a read asks them from
 //! newest to oldest. The threads of the [`tree`] merge runs of like size, and move them to files.
 //! An entry knows whether its key was new, so one that is soon removed, as a lease or a deadline
 //! often is, vanishes with its removal at their first merge.
 //!
 //! The [`manifest`] names the files. A start opens them, and replays the log from where the runs
-//! end. A record that fails its checksum is a torn tail if it lies past the high-water mark, which
-//! trails by less than a second, and otherwise it is damage. The [`cleaner`] gives space back.
+//! end. A record that fails its checksum is a torn tail if it lies past the high-water mark, which a
+//! server saves four times a second, and otherwise it is damage. The [`cleaner`] gives space back.
 
 mod cleaner;
 mod directory;
@@ -46,11 +46,11 @@ use super::engine::{Engine, View, Write};
 use crate::model::{Error, Kind, Result};
 
 const MIB: u64 = 1024 * 1024;
-/// For the runs' summaries, and with what they leave, the cache.
+/// The summaries of the runs in files come out of this, and the cache gets the rest.
 const MEMORY_BYTES: u64 = 160 * MIB;
 const SMALLEST_CACHE_BYTES: u64 = 32 * MIB;
 const TYPICAL_BLOCK_BYTES: u64 = 2048;
-/// Every segment is held open, so in a large log each takes a share of it instead.
+/// Every segment holds a descriptor, so in a large store a new one is a fixed share of the whole.
 const SEGMENT_BYTES: u64 = 16 * MIB;
 const SEGMENTS_PER_LOG: u64 = 64;
 
@@ -60,7 +60,8 @@ pub struct Disk {
     /// Held through a commit.
     tail: Mutex<Tail>,
     high_water: Mutex<u64>,
-    /// The waste that the last cleaning could not remove. Held through a cleaning.
+    /// What seemed waste and outlasted the last cleaning, since the live data is only estimated.
+    /// Held through a cleaning.
     lasting_waste: Mutex<u64>,
     directory: Directory,
 }
@@ -168,22 +169,25 @@ impl Engine for Disk {
     }
 
     fn reclaim(&self, live_bytes: u64, renew: &dyn Fn() -> Result<()>) -> Result<()> {
+        let close_files = || {
+            if self.tree.close_retired() {
+                renew()?;
+                self.tree.close_retired();
+            }
+            Ok(())
+        };
         let mut lasting_waste = self.lasting_waste.lock();
         let waste = || self.disk_bytes().saturating_sub(2 * live_bytes);
         let before = waste();
         *lasting_waste = before.min(*lasting_waste);
-        if before > *lasting_waste + TOLERATED_WASTE_BYTES {
+        if before > *lasting_waste + TOLERATED_WASTE_BYTES.max(*lasting_waste / 4) {
             let start = self.tree.version().log_end();
-            let outcome = self.clean();
+            let outcome = self.clean(&close_files);
             // What was written meanwhile has not been tried.
             *lasting_waste = waste().saturating_sub(self.tree.version().log_end() - start);
             outcome?;
         }
-        if self.tree.close_retired() {
-            renew()?;
-            self.tree.close_retired();
-        }
-        Ok(())
+        close_files()
     }
 
     fn disk_bytes(&self) -> u64 {

@@ -19,7 +19,7 @@ use crate::model::{Error, Result};
 /// A lookup reads half of a block, and memory holds one key for each.
 const BLOCK_ENTRIES: usize = 48;
 const BLOCK_BYTES: usize = 16 * 1024;
-/// A file is synced in pieces of this size, because the log's sync may queue behind one.
+/// A file is synced in pieces of up to twice this size, because the log's sync may queue behind one.
 const PIECE_BYTES: usize = 1024 * 1024;
 
 pub struct Run {
@@ -266,6 +266,7 @@ impl Builder {
 
     pub fn finish(mut self, log_end: u64) -> Result<Run> {
         self.end_block(0)?;
+        self.summary.filter.shrink_to(self.summary.entry_count);
         let Some((number, mut file)) = self.file else {
             return Ok(Run { summary: self.summary, place: Place::Memory(self.bytes.into()), log_end });
         };

@@ -29,6 +29,10 @@ fn commit(disk: &Disk, number: u8) {
     disk.commit(vec![set([1, number], [number; 20]), set([2, number], [number; 400])]).unwrap();
 }
 
+fn clean(disk: &Disk) {
+    disk.clean(&|| Ok(())).unwrap();
+}
+
 /// Reads every key of a range, by both scans and by lookup.
 fn read(view: &dyn View, range: Range<Vec<u8>>) -> Result<Contents> {
     let (mut contents, mut keys) = (Contents::new(), Vec::new());
@@ -108,7 +112,7 @@ fn it_acts_as_a_map_and_a_view_never_changes() {
             assert_eq!(disk.view().get(&one).unwrap().as_deref(), model.get(&one).map(|value| &value[..]), "{seed}");
             match random.random_range(0..100) {
                 0..8 => disk.tree.flush().unwrap(),
-                8..10 => disk.clean().unwrap(),
+                8..10 => clean(&disk),
                 10..12 => {
                     drop(disk);
                     disk = Disk::open(store.path()).unwrap();
@@ -133,7 +137,7 @@ fn cleaning_beside_commits_brings_no_old_value_back() {
     let (store, mut random) = (TempDir::new().unwrap(), StdRng::seed_from_u64(0));
     let (disk, mut model) = (Disk::open(store.path()).unwrap(), Contents::new());
     thread::scope(|scope| {
-        let cleaner = scope.spawn(|| (0..30).for_each(|_| disk.clean().unwrap()));
+        let cleaner = scope.spawn(|| (0..30).for_each(|_| clean(&disk)));
         while !cleaner.is_finished() {
             let before = model.clone();
             let writes = random_writes(&mut random, &mut model);
@@ -168,6 +172,40 @@ fn space_comes_back_though_each_segment_has_a_live_value() {
     disk.reclaim(0, &renew).unwrap();
     assert!(disk.disk_bytes() < 2 * MIB && !disk.tree.close_retired());
     assert!(contents(&*disk.view()).unwrap() == expected);
+}
+
+#[test]
+fn cleaning_needs_little_room() {
+    let store = TempDir::new().unwrap();
+    let disk = Disk::open(store.path()).unwrap();
+    for number in 0..16 {
+        disk.commit(vec![set([1, number], vec![1; MIB as usize]), set([2], vec![1; MIB as usize])]).unwrap();
+        disk.roll(&mut disk.tail.lock()).unwrap();
+    }
+    let sizes = Mutex::new(Vec::new());
+    let note_size = || {
+        sizes.lock().push(disk.disk_bytes() / MIB);
+        Ok(())
+    };
+    disk.clean(&note_size).unwrap();
+    // Space comes back before all is copied.
+    assert!(sizes.lock().len() == 8 && sizes.lock().is_sorted_by(|one, next| one > next), "{sizes:?}");
+}
+
+#[test]
+fn a_segment_that_cannot_be_read_holds_up_no_other() {
+    let store = TempDir::new().unwrap();
+    let disk = Disk::open(store.path()).unwrap();
+    for number in 0..2 {
+        commit(&disk, number);
+        disk.roll(&mut disk.tail.lock()).unwrap();
+    }
+    let [first, second] = [0, 1].map(|place| disk.tree.folder.path(disk.tree.version().segments[place].name()));
+    cut(&first, 100);
+    clean(&disk);
+    assert!(first.exists() && !second.exists());
+    assert_eq!(disk.view().get(&[2, 0]).unwrap_err().kind(), Kind::DataLoss);
+    assert_eq!(disk.view().get(&[2, 1]).unwrap().unwrap(), [1; 400][..]);
 }
 
 #[test]
@@ -213,7 +251,7 @@ fn a_crash_before_or_after_the_manifest_is_replaced_loses_nothing() {
     let disk = Disk::open(store.path()).unwrap();
     (0..10).for_each(|number| commit(&disk, number));
     let (expected, before) = (contents(&*disk.view()).unwrap(), copy(store.path()));
-    disk.clean().unwrap();
+    clean(&disk);
     drop(disk);
 
     // Each has the files from before the cleaning and from after it, and one of the two manifests.
@@ -229,7 +267,7 @@ fn a_crash_before_or_after_the_manifest_is_replaced_loses_nothing() {
         let disk = Disk::open(crashed.path()).unwrap();
         assert!(contents(&*disk.view()).unwrap() == expected);
         assert_eq!(files(crashed.path()).len(), count - 1, "the file that it does not name is removed");
-        disk.clean().unwrap();
+        clean(&disk);
     }
 }
 
@@ -240,7 +278,7 @@ fn a_damaged_value_is_still_refused_after_it_has_moved_and_can_be_removed() {
     (0..2).for_each(|number| commit(&disk, number));
     let first = disk.tree.folder.path(Name::Segment(0));
     flip(&first, 100);
-    disk.clean().unwrap();
+    clean(&disk);
     drop(disk);
 
     let disk = Disk::open(store.path()).unwrap();

@@ -145,7 +145,10 @@ impl Tree {
     }
 
     /// Removes segments that end before the checkpoint, and to which no live entry points.
-    pub fn remove_segments(&self, dead: &[Segment]) -> Result<()> {
+    pub fn remove_segments(&self, dead: Vec<Segment>) -> Result<()> {
+        if dead.is_empty() {
+            return Ok(());
+        }
         self.change(|state| {
             let version = Arc::make_mut(&mut state.version);
             let is_kept = |segment: &&Segment| dead.iter().all(|dead| dead.start != segment.start);
@@ -170,11 +173,12 @@ impl Tree {
 
     /// Closes the removed files that no version holds, and returns whether any remain.
     pub fn close_retired(&self) -> bool {
-        let mut retired = std::mem::take(&mut self.state.lock().retired);
-        retired.retain(|file| Arc::strong_count(file) > 1);
         let mut state = self.state.lock();
-        state.retired.append(&mut retired);
-        !state.retired.is_empty()
+        let unused: Vec<_> = state.retired.extract_if(.., |file| Arc::strong_count(file) == 1).collect();
+        let any_remain = !state.retired.is_empty();
+        drop(state);
+        drop(unused);
+        any_remain
     }
 
     /// The life of a thread. It ends when the engine fails or is closed.
@@ -183,6 +187,8 @@ impl Tree {
             if let Err(error) = self.merge(&runs, are_oldest, number) {
                 self.fail(error);
             }
+            drop(runs);
+            self.close_retired();
         }
     }
 
@@ -218,7 +224,9 @@ impl Tree {
             Some(number) => Builder::in_file(merge::entry_count(runs), &self.folder, number)?,
             None => Builder::in_memory(merge::entry_count(runs)),
         };
-        let merged = Arc::new(merge::merge(runs, are_oldest, builder, || self.check())?);
+        // An unfinished file may be what filled the disk.
+        let discard = |_: &Error| drop(number.map(|number| self.folder.remove(Name::Run(number))));
+        let merged = Arc::new(merge::merge(runs, are_oldest, builder, || self.check()).inspect_err(discard)?);
         self.change(|state| {
             let is_input = |run: &Arc<Run>| runs.iter().any(|input| Arc::ptr_eq(input, run));
             state.busy.retain(|run| !is_input(run));
