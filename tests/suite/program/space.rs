@@ -10,7 +10,7 @@ use crate::support::*;
 
 const MIB: u64 = 1 << 20;
 /// What the docs promise of a store that holds nothing.
-const EMPTY_STORE_BYTES: u64 = 128 * MIB;
+const EMPTY_STORE_BYTES: u64 = 64 * MIB;
 
 fn disk_bytes(directory: &Path) -> u64 {
     files(directory).iter().filter_map(|path| path.metadata().ok()).map(|file| file.blocks() * 512).sum()
@@ -46,7 +46,7 @@ async fn after_every_item_has_expired_and_after_a_container_is_deleted() {
         for round in 0..10 {
             write(&client, round * 5000).await;
         }
-        assert!(disk_bytes(directory.path()) > 3 * EMPTY_STORE_BYTES);
+        assert!(disk_bytes(directory.path()) > 6 * EMPTY_STORE_BYTES);
         if expire {
             client.set_default(Some(1), true).await.unwrap();
         } else {
