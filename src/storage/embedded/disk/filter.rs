@@ -1,7 +1,5 @@
 //! A Bloom filter that keeps all the bits of a key in one word, so a test is one read of memory.
 
-use serde::{Deserialize, Serialize};
-
 /// About one absent key in a hundred passes.
 const BITS_PER_KEY: usize = 12;
 const BITS_SET: u32 = 5;
@@ -26,8 +24,8 @@ impl KeyHash {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Filter(#[serde(with = "serde_bytes")] Vec<u8>);
+#[derive(Default)]
+pub struct Filter(pub Vec<u8>);
 
 impl Filter {
     /// The number of words is rounded up to five significant bits, so that it can be halved many times.
@@ -47,10 +45,6 @@ impl Filter {
             };
             self.0 = pairs.iter().flat_map(join).collect();
         }
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.0.len()
     }
 
     pub fn insert(&mut self, key: KeyHash) {
@@ -79,7 +73,7 @@ mod tests {
             filter.shrink_to(10_000);
             assert!(hashes(0..10_000).all(|hash| filter.may_hold(hash)));
             assert!(hashes(10_000..20_000).filter(|hash| filter.may_hold(*hash)).count() < 150);
-            assert!(filter.bytes() < 30_000, "{most_keys}");
+            assert!(filter.0.len() < 30_000, "{most_keys}");
         }
     }
 }

@@ -1,8 +1,8 @@
 //! A run: entries in the order of their keys, never changed once built, in memory or in a file.
 //!
-//! Entries are cut into blocks, each of which starts with a whole key. A file is the blocks and
-//! then the [`Summary`] in postcard. The summary holds each block's checksum, and the manifest holds
-//! the summary's.
+//! Entries are cut into blocks, each of which starts with a whole key. A file is the blocks, the
+//! [`Summary`] in postcard, and the filter's words. The summary holds each block's checksum, and the
+//! manifest holds those of the other two parts.
 
 use std::{fs::File, io::Write, sync::Arc};
 
@@ -39,9 +39,27 @@ enum Place {
 pub struct Receipt {
     pub number: u64,
     log_end: u64,
-    summary_start: u64,
-    summary_length: usize,
-    summary_checksum: u32,
+    summary: Extent,
+    filter: Extent,
+}
+
+/// A part of a file.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Extent {
+    start: u64,
+    length: usize,
+    checksum: u32,
+}
+
+impl Extent {
+    fn of(start: u64, bytes: &[u8]) -> Self {
+        Self { start, length: bytes.len(), checksum: crc32fast::hash(bytes) }
+    }
+
+    fn read(self, file: &File, name: Name, reach: Reach) -> Result<Vec<u8>> {
+        let bytes = read_at(file, self.start, self.length, reach).map_err(read_error(name))?;
+        if crc32fast::hash(&bytes) == self.checksum { Ok(bytes) } else { Err(name.fails_checksum()) }
+    }
 }
 
 /// The part of a run that is always in memory.
@@ -52,6 +70,8 @@ struct Summary {
     /// For each block, as much of its first key as sorts after the block before.
     #[serde(with = "serde_bytes")]
     fences: Vec<u8>,
+    /// It is most of the summary, and so is written as it is, without a copy.
+    #[serde(skip)]
     filter: Filter,
 }
 
@@ -92,12 +112,8 @@ impl Run {
     pub fn open(folder: &Folder, receipt: Receipt) -> Result<Self> {
         let name = Name::Run(receipt.number);
         let file = folder.open(name)?;
-        let bytes =
-            read_at(&file, receipt.summary_start, receipt.summary_length, Reach::Disk).map_err(read_error(name))?;
-        if crc32fast::hash(&bytes) != receipt.summary_checksum {
-            return Err(name.fails_checksum());
-        }
-        let summary = postcard::from_bytes(&bytes).map_err(Error::damaged)?;
+        let summary = postcard::from_bytes(&receipt.summary.read(&file, name, Reach::Disk)?).map_err(Error::damaged)?;
+        let summary = Summary { filter: Filter(receipt.filter.read(&file, name, Reach::Disk)?), ..summary };
         Ok(Self { summary, place: Place::File(Arc::new(file), receipt), log_end: receipt.log_end })
     }
 
@@ -107,7 +123,7 @@ impl Run {
 
     pub fn summary_bytes(&self) -> usize {
         let Summary { blocks, fences, filter, .. } = &self.summary;
-        size_of_val(&blocks[..]) + fences.len() + filter.bytes()
+        size_of_val(&blocks[..]) + fences.len() + filter.0.len()
     }
 
     /// The encoded entries of a run in memory. A run in a file has none there.
@@ -153,10 +169,8 @@ impl Run {
         if let Some(block) = cache.and_then(|cache| cache.get(&(number, index))) {
             return Ok(Some(block));
         }
-        let block = Bytes::from(read_at(file, start, length as usize, reach).map_err(read_error(Name::Run(number)))?);
-        if crc32fast::hash(&block) != checksum {
-            return Err(Name::Run(number).fails_checksum());
-        }
+        let block =
+            Bytes::from(Extent { start, length: length as usize, checksum }.read(file, Name::Run(number), reach)?);
         cache.inspect(|cache| cache.insert((number, index), block.clone()));
         Ok(Some(block))
     }
@@ -272,8 +286,9 @@ impl Builder {
         };
         let bytes = postcard::to_stdvec(&self.summary).map_err(Error::damaged)?;
         write_pieces(&mut file, &bytes)?;
-        let (summary_length, summary_checksum) = (bytes.len(), crc32fast::hash(&bytes));
-        let receipt = Receipt { number, log_end, summary_start: self.written, summary_length, summary_checksum };
+        write_pieces(&mut file, &self.summary.filter.0)?;
+        let filter = Extent::of(self.written + bytes.len() as u64, &self.summary.filter.0);
+        let receipt = Receipt { number, log_end, summary: Extent::of(self.written, &bytes), filter };
         Ok(Run { summary: self.summary, place: Place::File(Arc::new(file), receipt), log_end })
     }
 }
