@@ -73,6 +73,7 @@ async fn fill(directory: &Path, clock: &ManualClock, client: &Client) {
     waste.create_container(None).await;
     waste.load((0..20).map(|id| sized(id, 2 << 20))).await;
     let large = || files(directory).iter().any(|path| path.metadata().is_ok_and(|file| file.len() > 4 << 20));
+    assert!(large());
     waste.delete_container(true).await.unwrap();
     eventually("the space to be given back", async || (!large()).then_some(())).await;
 
