@@ -164,7 +164,6 @@ impl Engine for Disk {
             self.directory.set_high_water(end).map_err(|error| self.tree.fail(write_error(error)))?;
             *high_water = end;
         }
-        self.tree.close_retired();
         self.tree.check()
     }
 

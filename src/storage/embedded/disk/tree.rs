@@ -54,7 +54,7 @@ struct State {
     version: Arc<Version>,
     /// The runs that are being merged.
     busy: Vec<Arc<Run>>,
-    next_number: u64,
+    last_number: u64,
     /// A flush is wanted until the checkpoint reaches this.
     wanted_checkpoint: u64,
     wants_one_file: bool,
@@ -92,11 +92,11 @@ impl State {
 
 impl Tree {
     pub fn new(folder: Folder, version: Version) -> Self {
-        let next_number = version.runs.iter().filter_map(|run| Some(run.file()?.1.number + 1)).max().unwrap_or(0);
+        let last_number = version.runs.iter().filter_map(|run| Some(run.file()?.1.number)).max().unwrap_or(0);
         let state = State {
             version: Arc::new(version),
             busy: Vec::new(),
-            next_number,
+            last_number,
             wanted_checkpoint: 0,
             wants_one_file: false,
             retired: Vec::new(),
@@ -187,8 +187,11 @@ impl Tree {
             if let Err(error) = self.merge(&runs, are_oldest, number) {
                 self.fail(error);
             }
-            drop(runs);
-            self.close_retired();
+            // Closing can be slow, and commits would soon wait for the other duties.
+            if let Duty::MergeFiles = duty {
+                drop(runs);
+                self.close_retired();
+            }
         }
     }
 
@@ -215,8 +218,8 @@ impl Tree {
         state.busy.extend_from_slice(&runs);
         let are_oldest = Arc::ptr_eq(&runs[0], &state.version.runs[0]);
         state.wants_one_file &= !(are_oldest && runs.len() == state.version.split().0.len());
-        state.next_number += 1;
-        Some((runs, are_oldest, (!matches!(duty, Duty::MergeMemory)).then_some(state.next_number)))
+        state.last_number += 1;
+        Some((runs, are_oldest, (!matches!(duty, Duty::MergeMemory)).then_some(state.last_number)))
     }
 
     fn merge(&self, runs: &[Arc<Run>], are_oldest: bool, number: Option<u64>) -> Result<()> {
