@@ -13,7 +13,7 @@ use rustls::{
     server::WebPkiClientVerifier,
 };
 
-use crate::model::{Error, Result};
+use crate::model::{Error, Reason, Result};
 
 /// The PEM files with which a server speaks TLS.
 #[derive(Clone, Debug)]
@@ -68,5 +68,5 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 fn unusable<E: Display>(path: &Path) -> impl Fn(E) -> Error {
-    move |error| Error::invalid("INVALID_CONFIGURATION", format!("the TLS file {path:?} cannot be used: {error}"))
+    move |error| Error::new(Reason::InvalidConfiguration, format!("the TLS file {path:?} cannot be used: {error}"))
 }

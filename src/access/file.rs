@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::Role;
-use crate::model::{Error, Kind, Name, Result, quote};
+use crate::model::{Error, Name, Reason, Result, quote};
 
 /// A misspelt `containers` must not give a token every container, hence no unknown fields.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,7 +50,7 @@ impl TokenFile {
         self.edit(|lines| {
             if lines.iter().any(|(_, held)| held.as_deref() == Some(name)) {
                 let message = format!("a token named {} exists; revoke it, or choose another name", quote(name));
-                return Err(Error::new(Kind::Exists, "TOKEN_EXISTS", message));
+                return Err(Error::new(Reason::TokenExists, message));
             }
             lines.push((serde_json::to_string(&entry).map_err(|error| self.unusable(error))?, None));
             Ok(())
@@ -60,7 +60,7 @@ impl TokenFile {
 
     pub fn revoke(&self, name: &str) -> Result<()> {
         self.edit(|lines| match lines.extract_if(.., |(_, held)| held.as_deref() == Some(name)).count() {
-            0 => Err(Error::new(Kind::NotFound, "TOKEN_NOT_FOUND", format!("there is no token named {}", quote(name)))),
+            0 => Err(Error::new(Reason::TokenNotFound, format!("there is no token named {}", quote(name)))),
             _ => Ok(()),
         })
     }
@@ -115,6 +115,6 @@ impl TokenFile {
     }
 
     fn unusable(&self, why: impl Display) -> Error {
-        Error::invalid("INVALID_CONFIGURATION", format!("the tokens file {:?} cannot be used: {why}", self.0))
+        Error::new(Reason::InvalidConfiguration, format!("the tokens file {:?} cannot be used: {why}", self.0))
     }
 }

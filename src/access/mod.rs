@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 pub use self::file::{Entry, TokenFile};
-use crate::model::{Error, Kind, Name, Result, quote};
+use crate::model::{Error, Name, Reason, Result, quote};
 
 const RELOAD_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -77,7 +77,7 @@ impl Caller {
             Some(grant) => grant.revoked.cancelled().await,
             None => std::future::pending().await,
         }
-        Error::new(Kind::Unauthenticated, "TOKEN_REVOKED", "the token has been revoked or changed")
+        Error::new(Reason::TokenRevoked, "the token has been revoked or changed")
     }
 
     fn scope(&self) -> Option<&[String]> {
@@ -88,7 +88,7 @@ impl Caller {
         if allowed {
             return Ok(());
         }
-        Err(Error::new(Kind::Denied, "PERMISSION_DENIED", format!("the token {} {}", quote(self.name()), why_not())))
+        Err(Error::new(Reason::PermissionDenied, format!("the token {} {}", quote(self.name()), why_not())))
     }
 }
 
@@ -119,12 +119,12 @@ impl Tokens {
         let header = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let Some((_, token)) = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) else {
             let message = "this server needs a token; send the header `authorization: Bearer TOKEN`";
-            return Err(Error::new(Kind::Unauthenticated, "TOKEN_MISSING", message));
+            return Err(Error::new(Reason::TokenMissing, message));
         };
         let grant = loaded.grants.read().get(&file::hash(token.trim())).cloned();
-        grant.map(|grant| Caller(Some(grant))).ok_or_else(|| {
-            Error::new(Kind::Unauthenticated, "TOKEN_INVALID", "the token is unknown or has been revoked")
-        })
+        grant
+            .map(|grant| Caller(Some(grant)))
+            .ok_or_else(|| Error::new(Reason::TokenInvalid, "the token is unknown or has been revoked"))
     }
 
     /// Follows the file for ever. A line that has been spoilt loses its token and no other.

@@ -31,7 +31,7 @@ use tonic::{
 use super::failure::Failure;
 use crate::{
     grpc::{Api, Planes, outbox::Connection},
-    model::{Error, Result},
+    model::{Error, Reason, Result},
     proto,
 };
 
@@ -56,7 +56,7 @@ impl Bridge {
     async fn read(&self, body: Body, input: MessageDescriptor) -> Result<DynamicMessage> {
         let unread = |why: &dyn std::fmt::Display| {
             let message = format!("the body must be at most 8 MiB, and arrive within a minute: {why}");
-            Error::invalid("UNREADABLE_BODY", message)
+            Error::new(Reason::UnreadableBody, message)
         };
         let bytes = body.size_hint().upper().unwrap_or(BODY_BYTES as u64);
         if bytes > BODY_BYTES as u64 {
@@ -70,7 +70,7 @@ impl Bridge {
         let mut json = serde_json::Deserializer::from_slice(&text);
         DynamicMessage::deserialize(input.clone(), &mut json)
             .and_then(|message| json.end().map(|()| message))
-            .map_err(|error| Error::invalid("INVALID_REQUEST", format!("the body is no {}: {error}", input.name())))
+            .map_err(|error| Error::new(Reason::InvalidRequest, format!("the body is no {}: {error}", input.name())))
     }
 }
 
@@ -123,7 +123,7 @@ fn require_json(headers: &HeaderMap) -> Result<()> {
     if content_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
         return Ok(());
     }
-    Err(Error::invalid("NOT_JSON", "the content type must be application/json"))
+    Err(Error::new(Reason::NotJson, "the content type must be application/json"))
 }
 
 fn find(service: &str, method: &str) -> Option<(MethodDescriptor, http::uri::PathAndQuery)> {

@@ -16,7 +16,7 @@ use http::{HeaderValue, header, uri::Authority};
 use super::failure::Failure;
 use crate::{
     grpc::Api,
-    model::{Error, Kind, Result},
+    model::{Error, Reason, Result},
 };
 
 /// With no trusted type to be had, the browser itself refuses to turn any text into markup.
@@ -53,7 +53,7 @@ fn check(request: &Request, has_tokens: bool) -> Result<()> {
 
     if !has_tokens && !all_hosts(&is_loopback) {
         let message = "a server without --tokens answers only as localhost or a loopback address, such as 127.0.0.1";
-        return Err(Error::new(Kind::Denied, "FOREIGN_HOST", message));
+        return Err(Error::new(Reason::ForeignHost, message));
     }
     // Either scheme, since a proxy may provide the TLS.
     let is_own = |origin: &str| {
@@ -63,7 +63,7 @@ fn check(request: &Request, has_tokens: bool) -> Result<()> {
     if !values(header::ORIGIN).all(is_own) {
         let message =
             "the request's Origin is not this server; a proxy in front must pass the Host header on unchanged";
-        return Err(Error::new(Kind::Denied, "FOREIGN_ORIGIN", message));
+        return Err(Error::new(Reason::ForeignOrigin, message));
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     access::Caller,
-    model::{Error, Kind, Name, PartitionKeyPath, Result, Settings, SettingsUpdate, Throughput, Ttl, limits},
+    model::{Error, Name, PartitionKeyPath, Reason, Result, Settings, SettingsUpdate, Throughput, Ttl, limits},
     proto::{
         admin_service_server::{AdminService, AdminServiceServer},
         test_clock_service_server::TestClockService,
@@ -235,7 +235,7 @@ impl AdminService for Arc<Services> {
         let buckets = match u32::try_from(request.bucket_count) {
             Ok(0) => DEFAULT_BUCKETS,
             Ok(buckets @ ..=BUCKETS) => buckets,
-            _ => Err(Error::invalid("INVALID_BUCKET_COUNT", format!("bucket_count must be from 1 to {BUCKETS}")))?,
+            _ => Err(Error::new(Reason::InvalidBucketCount, format!("bucket_count must be from 1 to {BUCKETS}")))?,
         };
         let forecast = self.store.forecast(&name, proposed, horizon, buckets).await?;
         Ok(Response::new(ForecastExpirationsResponse {
@@ -304,11 +304,7 @@ impl AdminService for Arc<Services> {
 impl TestClockService for Arc<Services> {
     async fn advance_time(&self, request: Request<AdvanceTimeRequest>) -> Reply<AdvanceTimeResponse> {
         let clock = self.store.clock().manual().ok_or_else(|| {
-            Error::new(
-                Kind::Precondition,
-                "NO_TEST_CLOCK",
-                "this server runs on the real clock; start one with --test-clock",
-            )
+            Error::new(Reason::NoTestClock, "this server runs on the real clock; start one with --test-clock")
         })?;
         let left = (std::time::UNIX_EPOCH + LATEST_TEST_TIME).duration_since(clock.now()).unwrap_or_default();
         let duration =

@@ -14,7 +14,7 @@ use tonic::{Code, Status, Streaming};
 use super::{Services, convert, intake, operation::read_operation};
 use crate::{
     access::Caller,
-    model::{Error, RequestUnits, Result, limits},
+    model::{Error, Reason, RequestUnits, Result, limits},
     proto::{BulkResult, BulkWriteRequest, BulkWriteResponse},
     store::PendingWrite,
 };
@@ -97,7 +97,7 @@ impl Bulk {
         let count = request.operations.len();
         if count > limits::BULK_OPERATIONS {
             let message = format!("a bulk request must have at most {} writes, not {count}", limits::BULK_OPERATIONS);
-            return Err(Error::invalid("REQUEST_TOO_LARGE", message));
+            return Err(Error::new(Reason::RequestTooLarge, message));
         }
         let bytes = request.encoded_len() + (count + 1) * WRITE_BYTES;
         let path = self.services.store.partition_key_path(&name).await?;

@@ -10,7 +10,7 @@ use super::{
     streaming::{Recipient, Replies},
 };
 use crate::{
-    model::{AckId, Error, Name, Result, limits},
+    model::{AckId, Error, Name, Reason, Result, limits},
     proto::{expiration_service_server::ExpirationService, *},
     store::{self, Filter, PullRequest, Start, Watch},
 };
@@ -56,7 +56,7 @@ impl Services {
 fn read_ack_ids(ids: &[String]) -> Result<Vec<AckId>> {
     if !(1..=limits::ACK_IDS).contains(&ids.len()) {
         let message = format!("ack_ids must have 1 to {} ids, not {}", limits::ACK_IDS, ids.len());
-        return Err(Error::invalid("INVALID_ACK_ID", message));
+        return Err(Error::new(Reason::InvalidAckId, message));
     }
     ids.iter().map(|id| id.parse()).collect()
 }
@@ -75,10 +75,10 @@ impl ExpirationService for Arc<Services> {
             (false, None) => Start::Now,
             (true, None) => Start::Oldest,
             (false, Some(cursor)) => Start::After(cursor.parse()?),
-            (true, Some(_)) => Err(Error::invalid("INVALID_CURSOR", "set either from_oldest or cursor, not both"))?,
+            (true, Some(_)) => Err(Error::new(Reason::InvalidCursor, "set either from_oldest or cursor, not both"))?,
         };
         if request.id_prefix.len() > limits::ID_BYTES {
-            Err(Error::invalid("INVALID_ID", format!("id_prefix must be at most {} bytes", limits::ID_BYTES)))?;
+            Err(Error::new(Reason::InvalidId, format!("id_prefix must be at most {} bytes", limits::ID_BYTES)))?;
         }
         let filter = Filter::new(convert::read_partition_key(request.partition_key)?.as_ref(), request.id_prefix);
         let place =

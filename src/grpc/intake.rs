@@ -16,7 +16,7 @@ use super::{
     methods::{Access, Method},
     outbox::Connection,
 };
-use crate::model::{Error, Result};
+use crate::model::{Error, Reason, Result};
 
 /// What tonic decodes at most.
 const MESSAGE_BYTES: usize = 4 << 20;
@@ -96,5 +96,5 @@ impl Drop for Held {
 }
 
 pub fn too_large() -> Error {
-    Error::invalid("REQUEST_TOO_LARGE", "a request must be at most 4 MiB, and an item in it at most 2 MiB")
+    Error::new(Reason::RequestTooLarge, "a request must be at most 4 MiB, and an item in it at most 2 MiB")
 }

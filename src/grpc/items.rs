@@ -12,7 +12,9 @@ use super::{
 };
 use crate::{
     access::{Caller, Role},
-    model::{Action, Error, ItemKey, Name, Operation, Outcome, PartitionKey, RequestUnits, Result, Ttl, limits},
+    model::{
+        Action, Error, ItemKey, Name, Operation, Outcome, PartitionKey, Reason, RequestUnits, Result, Ttl, limits,
+    },
     proto::{item_service_server::ItemService, *},
     store::QueryRequest,
 };
@@ -95,10 +97,10 @@ impl ItemService for Arc<Services> {
     async fn execute_batch(&self, request: Request<ExecuteBatchRequest>) -> Reply<ExecuteBatchResponse> {
         let (caller, name, request) = open_container(request, |request| &request.container)?;
         let partition = convert::read_partition_key(request.partition_key)?
-            .ok_or_else(|| Error::invalid("MISSING_PARTITION_KEY", "a batch needs a partition_key"))?;
+            .ok_or_else(|| Error::new(Reason::MissingPartitionKey, "a batch needs a partition_key"))?;
         if !(1..=limits::BATCH_OPERATIONS).contains(&request.operations.len()) {
             let (limit, count) = (limits::BATCH_OPERATIONS, request.operations.len());
-            Err(Error::invalid("INVALID_BATCH", format!("a batch must have 1 to {limit} operations, not {count}")))?;
+            Err(Error::new(Reason::InvalidBatch, format!("a batch must have 1 to {limit} operations, not {count}")))?;
         }
         let path = self.store.partition_key_path(&name).await?;
         let read = |(place, operation)| {

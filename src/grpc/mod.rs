@@ -38,7 +38,7 @@ use self::{
 };
 use crate::{
     access::{Caller, Tokens},
-    model::{Error, Kind, Name, Result},
+    model::{Error, Name, Reason, Result},
     proto::{
         self, expiration_service_server::ExpirationServiceServer, item_service_server::ItemServiceServer,
         test_clock_service_server::TestClockServiceServer,
@@ -91,8 +91,8 @@ impl Api {
         };
         let (health, health_service) = tonic_health::server::health_reporter();
         let others = Routes::new(health_service)
-            .add_service(reflection().build_v1().map_err(Error::damaged)?)
-            .add_service(reflection().build_v1alpha().map_err(Error::damaged)?)
+            .add_service(reflection().build_v1().map_err(Error::internal)?)
+            .add_service(reflection().build_v1alpha().map_err(Error::internal)?)
             .add_service(TestClockServiceServer::new(services.clone()))
             .prepare();
         Ok(Self(Arc::new(Inner { services, others, health, tokens, intake: Arc::default() })))
@@ -146,7 +146,7 @@ impl Api {
         // A web page can make a browser send a POST to loopback, but not with this type.
         let content_type = request.headers().get(http::header::CONTENT_TYPE);
         if !content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc")) {
-            return Err(Error::invalid("NOT_GRPC", "the content type must be application/grpc"));
+            return Err(Error::new(Reason::NotGrpc, "the content type must be application/grpc"));
         }
         if method.access == Access::Open {
             return Ok(());
@@ -191,8 +191,7 @@ impl Services {
 /// A request's message, and who sent it.
 fn open<T>(request: Request<T>) -> Result<(Caller, T)> {
     let (_, mut extensions, message) = request.into_parts();
-    let caller =
-        extensions.remove().ok_or_else(|| Error::new(Kind::Denied, "PERMISSION_DENIED", "the caller is unknown"))?;
+    let caller = extensions.remove().ok_or_else(|| Error::new(Reason::PermissionDenied, "the caller is unknown"))?;
     Ok((caller, message))
 }
 

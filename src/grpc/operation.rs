@@ -7,7 +7,7 @@ use super::convert;
 use crate::{
     access::{Caller, Role},
     model::{
-        Action, Address, Document, Error, Operation, PartitionKey, PartitionKeyPath, Result, Ttl,
+        Action, Address, Document, Error, Operation, PartitionKey, PartitionKeyPath, Reason, Result, Ttl,
         patch::{Patch, PatchOperation},
     },
     proto::{self, OperationType, PatchOperationType},
@@ -27,8 +27,8 @@ pub fn read_patch(caller: &Caller, operations: Vec<proto::PatchOperation>) -> Re
             (PatchOperationType::Move, true, false) => {
                 caller.require(Role::Read).map(|()| PatchOperation::Move { from, path })
             }
-            _ => Err(Error::invalid(
-                "INVALID_PATCH",
+            _ => Err(Error::new(
+                Reason::InvalidPatch,
                 format!(
                     "patch operation {place} needs a type, and with it: `from` for move, nothing for remove, else `json`"
                 ),
@@ -58,7 +58,7 @@ pub fn read_operation(
         ("patch", !patch.is_empty() && kind != Patch),
     ];
     if let Some((field, _)) = stray.into_iter().find(|(_, stray)| *stray && kind != Unspecified) {
-        return Err(Error::invalid("INVALID_OPERATION", format!("{} does not take `{field}`", kind.as_str_name())));
+        return Err(Error::new(Reason::InvalidOperation, format!("{} does not take `{field}`", kind.as_str_name())));
     }
 
     let document = || Document::parse(&json, path);
@@ -71,8 +71,8 @@ pub fn read_operation(
         Touch => Action::touch(address()?, ttl.map(Ttl::new).transpose()?)?,
         Patch => Action::Patch(address()?, read_patch(caller, patch)?),
         Get if batch.is_some() => Action::Get(caller.require(Role::Read).and_then(|()| address())?),
-        Get => return Err(Error::invalid("INVALID_OPERATION", "a bulk write cannot get; use GetItem or a batch")),
-        Unspecified => return Err(Error::invalid("INVALID_OPERATION", "an operation needs a `type`")),
+        Get => return Err(Error::new(Reason::InvalidOperation, "a bulk write cannot get; use GetItem or a batch")),
+        Unspecified => return Err(Error::new(Reason::InvalidOperation, "an operation needs a `type`")),
     };
     Ok(Operation { action, etag: convert::non_empty(etag) })
 }

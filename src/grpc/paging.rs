@@ -2,13 +2,13 @@
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
-use crate::model::{Error, Result, limits};
+use crate::model::{Error, Reason, Result, limits};
 
 pub fn size(field: &str, requested: i32) -> Result<usize> {
     match usize::try_from(requested) {
         Ok(0) => Ok(limits::DEFAULT_PAGE_SIZE),
         Ok(size) => Ok(size.min(limits::PAGE_SIZE)),
-        Err(_) => Err(Error::invalid("INVALID_PAGE_SIZE", format!("{field} must not be negative"))),
+        Err(_) => Err(Error::new(Reason::InvalidPageSize, format!("{field} must not be negative"))),
     }
 }
 
@@ -40,8 +40,8 @@ impl Listing {
         }
         match BASE64_URL_SAFE_NO_PAD.decode(token).unwrap_or_default().split_last_chunk() {
             Some((position, checksum)) if *checksum == self.checksum(position) => Ok(Some(position.to_vec())),
-            _ => Err(Error::invalid(
-                "INVALID_PAGE_TOKEN",
+            _ => Err(Error::new(
+                Reason::InvalidPageToken,
                 "page_token must be the next_page_token of a reply to the same request, unchanged",
             )),
         }

@@ -12,7 +12,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Result, Timestamp};
+use super::{Error, Reason, Result, Timestamp};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub struct RequestUnits(pub f64);
@@ -76,8 +76,8 @@ impl Throughput {
     pub fn new(per_second: i32) -> Result<Self> {
         match per_second {
             0 | 400.. => Ok(Self(per_second)),
-            _ => Err(Error::invalid(
-                "INVALID_THROUGHPUT",
+            _ => Err(Error::new(
+                Reason::InvalidThroughput,
                 format!("request_units_per_second must be 0 (serverless) or at least 400, not {per_second}"),
             )),
         }
@@ -148,7 +148,7 @@ impl Budget {
              request_units_per_second",
             delay.as_millis()
         );
-        Err(Error::exhausted("THROTTLED", message, delay))
+        Err(Error::exhausted(Reason::Throttled, message, delay))
     }
 
     pub fn charge_user(&mut self, cost: RequestUnits) {

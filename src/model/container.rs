@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Body, Budget, DeadlineSource, Epochs, Error, Event, Expiration, Header, Index, Item, Kind, Name, PartitionKeyPath,
-    Policy, Position, Result, Revision, Sequence, Subscription, Throughput, Timestamp, Ttl, quote,
+    Body, Budget, DeadlineSource, Epochs, Error, Event, Expiration, Header, Index, Item, Name, PartitionKeyPath,
+    Policy, Position, Reason, Result, Revision, Sequence, Subscription, Throughput, Timestamp, Ttl, quote,
 };
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
@@ -140,7 +140,7 @@ impl Container {
     pub fn check_restored(&self) -> Result<()> {
         if self.restoring {
             let message = "a restore into this store has not finished; wait for it, or run it again";
-            return Err(Error::new(Kind::Unavailable, "RESTORING", message));
+            return Err(Error::new(Reason::Restoring, message));
         }
         Ok(())
     }
@@ -244,7 +244,7 @@ impl Container {
         let found = self.subscriptions.iter().position(|each| !each.deleted && each.name == *name);
         found.ok_or_else(|| {
             let message = format!("the container has no subscription {}; create it first", quote(name));
-            Error::new(Kind::NotFound, "SUBSCRIPTION_NOT_FOUND", message)
+            Error::new(Reason::SubscriptionNotFound, message)
         })
     }
 

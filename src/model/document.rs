@@ -11,7 +11,7 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::{Error, ItemKey, PartitionKey, PartitionKeyPath, Result, Ttl, limits, quote};
+use super::{Error, ItemKey, PartitionKey, PartitionKeyPath, Reason, Result, Ttl, limits, quote};
 
 /// Dropped on input: the two that the server adds, and three more that Cosmos DB's exports carry.
 pub(super) const SYSTEM_PROPERTIES: [&str; 5] = ["_ts", "_etag", "_rid", "_self", "_attachments"];
@@ -42,7 +42,7 @@ impl Document {
 
         let id = only(&properties, "id")?.and_then(|id| serde_json::from_str::<Text>(id).ok());
         let Some(Text(id)) = id else {
-            return Err(Error::invalid("INVALID_ID", "an item needs an `id` property that is a string"));
+            return Err(Error::new(Reason::InvalidId, "an item needs an `id` property that is a string"));
         };
         let ttl = only(&properties, "ttl")?.map(Ttl::from_json).transpose()?;
         // Checked first, so that an id that is too long is not blamed on the partition key.
@@ -57,7 +57,7 @@ impl Document {
         if body.len() > limits::ITEM_BYTES {
             let message =
                 format!("the item is {} bytes, over the limit of 2 MiB ({} bytes)", body.len(), limits::ITEM_BYTES);
-            return Err(Error::invalid("ITEM_TOO_LARGE", message));
+            return Err(Error::new(Reason::ItemTooLarge, message));
         }
         Ok(Self { key, ttl, body: Body(body.into()), path: path.clone() })
     }
@@ -70,7 +70,7 @@ fn malformed(json: &str, error: &serde_json::Error) -> Error {
     } else {
         format!("the item is not valid JSON: {error}")
     };
-    Error::invalid("INVALID_JSON", message)
+    Error::new(Reason::InvalidJson, message)
 }
 
 type Property<'a> = (Text<'a>, &'a RawValue);
@@ -81,7 +81,7 @@ fn only<'a>(properties: &[Property<'a>], wanted: &str) -> Result<Option<&'a str>
     let value = values.next();
     if values.next().is_some() {
         let message = format!("the property {} is repeated; keep one", quote(wanted));
-        return Err(Error::invalid("REPEATED_PROPERTY", message));
+        return Err(Error::new(Reason::RepeatedProperty, message));
     }
     Ok(value.map(|(_, value)| value.get()))
 }
@@ -97,7 +97,7 @@ fn partition_key(properties: &[Property], path: &PartitionKeyPath) -> Result<Par
     }
     PartitionKey::from_json(
         value.ok_or_else(|| {
-            Error::invalid("MISSING_PARTITION_KEY", format!("the item needs a partition key at {path}"))
+            Error::new(Reason::MissingPartitionKey, format!("the item needs a partition key at {path}"))
         })?,
     )
 }
@@ -124,7 +124,7 @@ fn compact(json: &str) -> Result<Vec<u8>> {
             b'"' => at = closing_quote(json, at)?,
             b'{' | b'[' if depth == limits::ITEM_DEPTH => {
                 let message = format!("the item is nested more than {depth} levels deep");
-                return Err(Error::invalid("ITEM_TOO_DEEP", message));
+                return Err(Error::new(Reason::ItemTooDeep, message));
             }
             b'{' | b'[' => depth += 1,
             b'}' | b']' => depth = depth.saturating_sub(1),
@@ -154,7 +154,7 @@ fn closing_quote(json: &str, opening: usize) -> Result<usize> {
     }
     if has_unicode_escape && serde_json::from_str::<Text>(json.get(opening..=at).unwrap_or_default()).is_err() {
         let message = "the item is not valid JSON: a \\u escape is half of a surrogate pair";
-        return Err(Error::invalid("INVALID_JSON", message));
+        return Err(Error::new(Reason::InvalidJson, message));
     }
     Ok(at)
 }

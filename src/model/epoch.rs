@@ -11,7 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Result, Revision, Sequence};
+use super::{Error, Reason, Result, Revision, Sequence};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Epoch {
@@ -63,7 +63,7 @@ impl Epochs {
         }
         let message = "the cursor is not from this log: it is from another store or container, from before \
             the container was recreated, or from after the backup that was restored; watch with from_oldest";
-        Err(Error::invalid("FOREIGN_CURSOR", message))
+        Err(Error::new(Reason::ForeignCursor, message))
     }
 
     fn last_where(&self, began_before: impl Fn(&Epoch) -> bool) -> u64 {
@@ -88,7 +88,7 @@ impl FromStr for Cursor {
     type Err = Error;
     fn from_str(text: &str) -> Result<Self> {
         let (epoch, [sequence]) = parse(text).ok_or_else(|| {
-            Error::invalid("INVALID_CURSOR", "the cursor is malformed; pass one from a reply, unchanged")
+            Error::new(Reason::InvalidCursor, "the cursor is malformed; pass one from a reply, unchanged")
         })?;
         Ok(Self { epoch, sequence })
     }
@@ -114,7 +114,7 @@ impl FromStr for AckId {
     type Err = Error;
     fn from_str(text: &str) -> Result<Self> {
         let (epoch, [subscription, sequence, attempt]) = parse(text).ok_or_else(|| {
-            Error::invalid("INVALID_ACK_ID", "an ack id is malformed; pass those from a pull, unchanged")
+            Error::new(Reason::InvalidAckId, "an ack id is malformed; pass those from a pull, unchanged")
         })?;
         Ok(Self { epoch, subscription, sequence, attempt })
     }

@@ -6,7 +6,7 @@ use bytes::BufMut;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Error, Result, document::SYSTEM_PROPERTIES, limits, quote};
+use super::{Error, Reason, Result, document::SYSTEM_PROPERTIES, limits, quote};
 
 /// The name of a container or a subscription.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -26,7 +26,7 @@ impl Name {
         } else {
             return Ok(Self(name.into()));
         };
-        Err(Error::invalid("INVALID_NAME", format!("the name in `{field}` {fault}")))
+        Err(Error::new(Reason::InvalidName, format!("the name in `{field}` {fault}")))
     }
 }
 
@@ -58,7 +58,7 @@ impl PartitionKeyPath {
         } else {
             return Ok(path);
         };
-        Err(Error::invalid("INVALID_PARTITION_KEY_PATH", format!("partition_key_path {fault}")))
+        Err(Error::new(Reason::InvalidPartitionKeyPath, format!("partition_key_path {fault}")))
     }
 
     pub fn properties(&self) -> impl Iterator<Item = &str> {
@@ -121,7 +121,7 @@ impl PartitionKey {
     }
 
     fn refusal(rule: &str) -> Error {
-        Error::invalid("INVALID_PARTITION_KEY", format!("a partition key must be {rule}"))
+        Error::new(Reason::InvalidPartitionKey, format!("a partition key must be {rule}"))
     }
 
     /// The bytes that every [`ItemKey`] of this partition starts with, and no other does.
@@ -165,7 +165,7 @@ impl ItemKey {
         if id.is_empty() || id.len() > limits::ID_BYTES || id.contains(['/', '\\']) {
             let (limit, shown) = (limits::ID_BYTES, quote(id));
             let message = format!("an id must be 1 to {limit} bytes without / or \\, not {shown}");
-            return Err(Error::invalid("INVALID_ID", message));
+            return Err(Error::new(Reason::InvalidId, message));
         }
         let mut bytes = partition_key.prefix();
         if !matches!(partition_key, PartitionKey::String(text) if text == id) {
@@ -236,7 +236,7 @@ impl Address {
     pub fn check(&self, path: &PartitionKeyPath) -> Result<()> {
         if self.implied && &*path.0 != "/id" {
             let message = format!("partition_key is required, because this container's path is {path}");
-            return Err(Error::invalid("MISSING_PARTITION_KEY", message));
+            return Err(Error::new(Reason::MissingPartitionKey, message));
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! What a caller can do to one item.
 
 use super::{
-    Address, Document, Error, Item, ItemKey, RequestUnits, Result, Ttl,
+    Address, Document, Error, Item, ItemKey, Reason, RequestUnits, Result, Ttl,
     patch::{Patch, PatchError, PatchOperation},
 };
 
@@ -28,7 +28,7 @@ impl Action {
 
 impl From<PatchError> for Error {
     fn from(error: PatchError) -> Self {
-        Self::invalid("INVALID_PATCH", error.to_string())
+        Self::new(Reason::InvalidPatch, error.to_string())
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Result};
+use super::{Error, Reason, Result};
 
 /// Milliseconds since the Unix epoch. Arithmetic saturates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -59,6 +59,6 @@ impl From<SystemTime> for Timestamp {
 pub fn checked_duration(field: &str, duration: Option<Duration>, range: RangeInclusive<Duration>) -> Result<Duration> {
     duration.filter(|duration| range.contains(duration)).ok_or_else(|| {
         let (least, most) = (range.start().as_secs(), range.end().as_secs());
-        Error::invalid("INVALID_DURATION", format!("{field} must be from {least} to {most} seconds"))
+        Error::new(Reason::InvalidDuration, format!("{field} must be from {least} to {most} seconds"))
     })
 }

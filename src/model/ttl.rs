@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Result, quote};
+use super::{Error, Reason, Result, quote};
 
 /// -1 for "never", or 1 to 2,147,483,647 seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,7 +44,7 @@ impl Ttl {
 fn refusal(shown: &str) -> Error {
     let message =
         format!("a TTL must be -1 (never expire) or a whole number of seconds from 1 to 2147483647, not {shown}");
-    Error::invalid("INVALID_TTL", message)
+    Error::new(Reason::InvalidTtl, message)
 }
 
 /// Works on the digits, because a float would take 60.00000000000000001 for 60.

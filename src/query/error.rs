@@ -3,6 +3,7 @@
 use super::MAX_TEXT_BYTES;
 use super::page::MAX_PAGE_BYTES;
 use super::window::MAX_MEMORY_BYTES;
+use crate::model::Reason;
 
 /// How much of the client's own text an error repeats.
 const MAX_SHOWN_CHARACTERS: usize = 60;
@@ -42,16 +43,15 @@ pub enum QueryError {
 }
 
 impl QueryError {
-    /// The stable name of the refusal, for programs.
-    pub fn reason(&self) -> &'static str {
+    pub fn reason(&self) -> Reason {
         match self {
-            Self::Syntax { .. } | Self::Ungrouped => "QUERY_SYNTAX",
-            Self::Unsupported { .. } => "QUERY_UNSUPPORTED",
-            Self::TextTooLong | Self::TooComplex { .. } => "QUERY_TOO_COMPLEX",
-            Self::Parameter { .. } => "QUERY_PARAMETER",
-            Self::MemoryLimit => "QUERY_MEMORY_LIMIT",
-            Self::RowTooLarge => "ROW_TOO_LARGE",
-            Self::InvalidPageToken => "INVALID_PAGE_TOKEN",
+            Self::Syntax { .. } | Self::Ungrouped => Reason::QuerySyntax,
+            Self::Unsupported { .. } => Reason::QueryUnsupported,
+            Self::TextTooLong | Self::TooComplex { .. } => Reason::QueryTooComplex,
+            Self::Parameter { .. } => Reason::QueryParameter,
+            Self::MemoryLimit => Reason::QueryMemoryLimit,
+            Self::RowTooLarge => Reason::RowTooLarge,
+            Self::InvalidPageToken => Reason::InvalidPageToken,
         }
     }
 

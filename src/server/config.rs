@@ -8,7 +8,7 @@ use std::{
 use crate::{
     clock::{Clock, ManualClock},
     grpc::Planes,
-    model::{Error, Result},
+    model::{Error, Reason, Result},
     storage::{Storage, embedded::Embedded, postgres::Postgres},
     tls::TlsFiles,
 };
@@ -98,7 +98,10 @@ impl Config {
         } else {
             return Ok(());
         };
-        Err(Error::invalid("INVALID_CONFIGURATION", format!("{exposed} is not a loopback address, so it needs {need}")))
+        Err(Error::new(
+            Reason::InvalidConfiguration,
+            format!("{exposed} is not a loopback address, so it needs {need}"),
+        ))
     }
 
     /// The console has the control plane only where that reaches no one new.

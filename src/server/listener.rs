@@ -19,7 +19,7 @@ use tonic::body::Body;
 use super::gather::Gathering;
 use crate::{
     grpc::outbox::Outbox,
-    model::{Error, Kind, Result},
+    model::{Error, Reason, Result},
 };
 
 /// How long a new connection has for its handshake, and a client to answer a ping.
@@ -53,9 +53,8 @@ pub trait Handler: Clone + Send + Sync + 'static {
 
 pub async fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
     let bound = TcpListener::bind(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
-    let (address, listener) = bound.map_err(|error| {
-        Error::new(Kind::Precondition, "CANNOT_LISTEN", format!("cannot listen on {address}: {error}"))
-    })?;
+    let (address, listener) =
+        bound.map_err(|error| Error::new(Reason::CannotListen, format!("cannot listen on {address}: {error}")))?;
     Ok((listener, address))
 }
 

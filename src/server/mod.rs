@@ -17,7 +17,7 @@ use crate::{
     access::Tokens,
     console,
     grpc::{Api, Planes},
-    model::{Error, Kind, Result},
+    model::{Error, Kind, Reason, Result},
     store::{Health, Store},
 };
 
@@ -49,7 +49,7 @@ impl Server {
         // Opened first so that a second server on the same directory is told that, not of the default port.
         let (backend, clock) = (config.backend.clone(), config.clock.clone());
         let store = tokio::task::spawn_blocking(move || Store::start(backend.open(&clock)?, clock)).await;
-        let store = store.map_err(|_| Error::damaged("the storage engine failed while reading it"))??;
+        let store = store.map_err(|_| Error::internal("opening the store panicked"))??;
 
         let stopping = CancellationToken::new();
         let api = Api::new(store.clone(), tokens.clone(), stopping.clone())?;
@@ -101,7 +101,7 @@ impl Server {
     /// Waits until the store can do no more work, which only a bug can bring about.
     pub async fn died(&self) -> Error {
         let _ = self.store.health().wait_for(|health| *health == Health::Dead).await;
-        Error::new(Kind::Unavailable, "STORE_DIED", "the store has stopped after an internal error")
+        Error::new(Reason::StoreDied, "the store has stopped after an internal error")
     }
 
     /// Ends streams with UNAVAILABLE, lets other calls finish, and closes the store, within 4 seconds.

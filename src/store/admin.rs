@@ -6,9 +6,7 @@ use super::{
     Store,
     command::{Admin, Command},
 };
-use crate::model::{Container, Error, Kind, Name, Result, Settings, SettingsUpdate, Ttl};
-
-const WOULD_EXPIRE: &str = "WOULD_EXPIRE_ITEMS";
+use crate::model::{Container, Error, Kind, Name, Reason, Result, Settings, SettingsUpdate, Ttl};
 
 pub struct TtlChange {
     /// `None` turns TTL off.
@@ -24,11 +22,8 @@ pub(super) fn would_expire(count: Option<u64>) -> Error {
         Some(count) => format!("{count} live items"),
         None => "live items".to_owned(),
     };
-    let error = Error::new(
-        Kind::Precondition,
-        WOULD_EXPIRE,
-        format!("this would expire {items} at once; set force to go ahead"),
-    );
+    let error =
+        Error::new(Reason::WouldExpireItems, format!("this would expire {items} at once; set force to go ahead"));
     count.into_iter().fold(error, |error, count| error.with("expiring_item_count", count))
 }
 
@@ -62,7 +57,7 @@ impl Store {
     pub async fn set_default_ttl(&self, name: &Name, change: TtlChange) -> Result<Arc<Container>> {
         let TtlChange { default, force, etag } = change;
         match self.administer(name, Admin::SetDefaultTtl { default, force }, etag).await {
-            Err(refusal) if refusal.reason() == WOULD_EXPIRE => {
+            Err(refusal) if refusal.is(Reason::WouldExpireItems) => {
                 match self.preview_default_ttl(name, default, None).await {
                     // The guard saw one, though it may have gone before the count.
                     Ok((_, count)) => Err(would_expire(Some(count.max(1)))),

@@ -10,8 +10,8 @@ use super::{
     view::View,
 };
 use crate::model::{
-    Address, Document, Error, Item, ItemKey, Name, Operation, Outcome, PartitionKey, PartitionKeyPath, RequestUnits,
-    Result, limits,
+    Address, Document, Error, Item, ItemKey, Name, Operation, Outcome, PartitionKey, PartitionKeyPath, Reason,
+    RequestUnits, Result, limits,
 };
 
 /// A page ends after passing over this many expired items, so that a purge backlog cannot make it slow.
@@ -78,11 +78,11 @@ impl Store {
         operations: Vec<Operation>,
     ) -> Result<Vec<Outcome>> {
         if operations.iter().map(Operation::bytes).sum::<usize>() > limits::BATCH_BYTES {
-            return Err(Error::invalid("BATCH_TOO_LARGE", "a batch must be at most 2 MiB; split it"));
+            return Err(Error::new(Reason::BatchTooLarge, "a batch must be at most 2 MiB; split it"));
         }
         let prefix = partition.prefix();
         if let Some(place) = operations.iter().position(|operation| operation.key().split().0 != prefix) {
-            let error = Error::invalid("PARTITION_KEY_MISMATCH", "its partition key is not the batch's");
+            let error = Error::new(Reason::PartitionKeyMismatch, "its partition key is not the batch's");
             return Err(error.in_operation(place));
         }
         self.ask(name, |reply| Command::Batch(operations, reply)).await

@@ -47,7 +47,7 @@ use self::{
 };
 use crate::{
     clock::Clock,
-    model::{Container, Error, Name, Result, Timestamp},
+    model::{Container, Error, Name, Reason, Result, Timestamp},
     storage::{Snapshot, Storage, Traits},
 };
 
@@ -182,5 +182,5 @@ fn all_containers(snapshot: &dyn Snapshot) -> Result<Vec<Arc<Container>>> {
 }
 
 fn thread_failure(error: impl std::fmt::Display) -> Error {
-    Error::new(crate::model::Kind::Unavailable, "THREAD_FAILED", format!("a thread of the store failed: {error}"))
+    Error::new(Reason::ThreadFailed, format!("a thread of the store failed: {error}"))
 }

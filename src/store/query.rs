@@ -31,7 +31,7 @@ pub struct QueryPage {
 
 impl From<QueryError> for Error {
     fn from(error: QueryError) -> Self {
-        Self::invalid(error.reason(), error.to_string())
+        Self::new(error.reason(), error.to_string())
     }
 }
 

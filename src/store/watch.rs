@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::watch::Receiver;
 
 use super::{Store, view::View};
-use crate::model::{Container, Cursor, Error, Event, Expiration, Kind, Name, PartitionKey, Result, Sequence};
+use crate::model::{Container, Cursor, Error, Event, Expiration, Name, PartitionKey, Reason, Result, Sequence};
 
 /// How many events one read looks at, however few pass the filter.
 const SCAN_EVENTS: usize = 1024;
@@ -97,7 +97,7 @@ impl Watch {
             let view = shared.view(&name)?;
             if view.container.identity() != identity {
                 let message = "the container was deleted during the watch, and another has its name now";
-                return Err(Error::new(Kind::NotFound, "CONTAINER_NOT_FOUND", message));
+                return Err(Error::new(Reason::ContainerNotFound, message));
             }
             read(&view, &filter, position, bytes, oversize)
         });
@@ -161,5 +161,5 @@ fn check_retained(container: &Container, position: Sequence) -> Result<()> {
         "the log has been trimmed past the cursor, so {missed} of its expirations cannot be read; \
          resume from the oldest cursor, {oldest}"
     );
-    Err(Error::new(Kind::Trimmed, "CURSOR_TRIMMED", message).with("oldest_cursor", oldest).with("missed_count", missed))
+    Err(Error::new(Reason::CursorTrimmed, message).with("oldest_cursor", oldest).with("missed_count", missed))
 }

@@ -39,7 +39,7 @@ fn nesting_is_limited_before_the_stack_is() {
             rows(&nested(127), &items).expect(opening);
             for depth in [128, 2_000] {
                 let error = parse(&nested(depth)).unwrap_err();
-                assert_eq!(error.reason(), "QUERY_TOO_COMPLEX", "{opening}");
+                assert_eq!(<&str>::from(error.reason()), "QUERY_TOO_COMPLEX", "{opening}");
             }
         }
     });
@@ -67,7 +67,7 @@ fn the_text_and_its_keys_are_limited() {
     assert!(parse(&text[..MAX_TEXT_BYTES]).is_ok());
     assert_eq!(parse(&text).unwrap_err(), QueryError::TextTooLong);
     let text = format!("SELECT * FROM c ORDER BY c.a{}", ", c.a".repeat(32));
-    assert_eq!(parse(&text).unwrap_err().reason(), "QUERY_TOO_COMPLEX");
+    assert_eq!(<&str>::from(parse(&text).unwrap_err().reason()), "QUERY_TOO_COMPLEX");
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn the_work_on_one_item_is_limited() {
         format!("1 IN ({})", repeated("c", 1_000)),
     ] {
         let error = rows(&format!("SELECT VALUE {expression} FROM c"), &items).unwrap_err();
-        assert_eq!(error.reason(), "QUERY_TOO_COMPLEX");
+        assert_eq!(<&str>::from(error.reason()), "QUERY_TOO_COMPLEX");
     }
 }
 

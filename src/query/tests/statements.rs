@@ -99,7 +99,7 @@ fn check_refusals(reason: &str, table: &str) {
     for (text, expected) in cases(table) {
         let error = parse(text).expect_err(text);
         assert!(error.to_string().contains(expected), "{text}: {error}");
-        assert_eq!(error.reason(), reason, "{text}");
+        assert_eq!(<&str>::from(error.reason()), reason, "{text}");
     }
 }
 
@@ -186,7 +186,7 @@ fn parameters_are_checked() {
         let owned = parameters.iter();
         let owned = owned.map(|(name, json)| (name.to_string(), json.to_string()));
         let error = Query::parse("SELECT 1", &owned.collect::<Vec<_>>()).unwrap_err();
-        assert_eq!(error.reason(), "QUERY_PARAMETER", "{parameters:?}");
+        assert_eq!(<&str>::from(error.reason()), "QUERY_PARAMETER", "{parameters:?}");
     }
 }
 

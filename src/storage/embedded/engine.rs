@@ -29,12 +29,14 @@ pub trait View: Send + Sync {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
 
     /// The value, if there is one and it can be read without waiting for I/O.
-    fn get_at_hand(&self, key: &[u8]) -> Option<Bytes> {
+    fn get_cached(&self, key: &[u8]) -> Option<Bytes> {
         self.get(key).ok()?
     }
 
-    /// Visits keys and values in order.
-    fn scan(&self, range: Range<Vec<u8>>, visit: Visit) -> Result<()>;
+    /// Visits keys and values in order. A scan also steps over the tombstones of removed keys, which
+    /// takes time and finds nothing. Each one lowers `tombstones`, and at zero the scan gives up. It
+    /// then returns the key that it had reached, before which it has visited everything.
+    fn scan(&self, range: Range<Vec<u8>>, tombstones: &mut usize, visit: Visit) -> Result<Option<Vec<u8>>>;
 
     /// The same without reading the values, which may be large or damaged.
     fn scan_keys(&self, range: Range<Vec<u8>>, visit: VisitKey) -> Result<()>;
@@ -49,6 +51,11 @@ pub trait Engine: Send + Sync {
 
     /// Whether a read can wait for I/O.
     fn blocks(&self) -> bool;
+
+    /// Whether a failed write has ended all writing until a restart.
+    fn has_failed(&self) -> bool {
+        false
+    }
 
     /// Does a little upkeep, and reports whether commits can succeed.
     fn tend(&self) -> Result<()> {

@@ -29,17 +29,17 @@ impl View for Map {
         Ok(self.0.get(key).cloned())
     }
 
-    fn scan(&self, range: Range<Vec<u8>>, visit: Visit) -> Result<()> {
+    fn scan(&self, range: Range<Vec<u8>>, _tombstones: &mut usize, visit: Visit) -> Result<Option<Vec<u8>>> {
         for (key, value) in self.0.range(range) {
             if visit(key, value)?.is_break() {
                 break;
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn scan_keys(&self, range: Range<Vec<u8>>, visit: VisitKey) -> Result<()> {
-        self.scan(range, &mut |key, _| Ok(visit(key)))
+        self.scan(range, &mut 0, &mut |key, _| Ok(visit(key))).map(drop)
     }
 }
 

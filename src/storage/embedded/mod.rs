@@ -126,10 +126,10 @@ impl Storage for Embedded {
     fn item_at_hand(&self, name: &Name, key: &ItemKey, most_bytes: usize) -> Option<(Arc<Container>, Header, Body)> {
         let State { view, containers } = &*self.0.state();
         let container = containers.get(name)?;
-        let value = view.get_at_hand(&layout::item(container.identity(), key).bytes)?;
+        let value = view.get_cached(&layout::item(container.identity(), key).bytes)?;
         let header =
             layout::decode_header(key.clone(), &value).ok().filter(|header| header.bytes as usize <= most_bytes)?;
-        let body = view.get_at_hand(&layout::body(container.identity(), header.revision).bytes)?;
+        let body = view.get_cached(&layout::body(container.identity(), header.revision).bytes)?;
         Some((container.clone(), header, Body(body)))
     }
 

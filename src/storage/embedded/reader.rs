@@ -29,7 +29,7 @@ pub fn collect<T>(
 ) -> Result<Vec<T>> {
     let mut found = Vec::new();
     if limit > 0 && !range.is_empty() {
-        view.scan(range, &mut |key, value| {
+        view.scan(range, &mut { usize::MAX }, &mut |key, value| {
             found.push(convert(key, value)?);
             Ok(if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;

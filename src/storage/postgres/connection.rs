@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use tokio_postgres::{Row, error::SqlState, types::ToSql};
 use tokio_util::sync::CancellationToken;
 
-use crate::model::{Error, Kind};
+use crate::model::{Error, Reason};
 
 pub const STATEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// For the few statements whose work grows with a container.
@@ -59,7 +59,7 @@ impl From<Failure> for Error {
 
 pub fn unavailable(cause: &str) -> Error {
     let message = format!("the database is unavailable ({cause}); retry when it is back");
-    Error::new(Kind::Unavailable, "DATABASE_UNAVAILABLE", message)
+    Error::new(Reason::DatabaseUnavailable, message)
 }
 
 pub struct Connection {

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::{
-    model::{Error, Kind, Name, Result},
+    model::{Error, Name, Reason, Result},
     storage::Lock,
 };
 
@@ -48,7 +48,7 @@ impl Contention {
             let since = since.unwrap_or_else(Instant::now);
             if since.elapsed() > LONGEST_WAIT {
                 let message = "another database session has kept the container locked for 10 seconds; retry later";
-                return Err(Error::new(Kind::Unavailable, "CONTAINER_LOCKED", message));
+                return Err(Error::new(Reason::ContainerLocked, message));
             }
             self.busy_since.lock().insert(name.clone(), since);
         }

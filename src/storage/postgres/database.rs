@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     clock::Clock,
-    model::{Error, Kind, Result},
+    model::{Error, Reason, Result},
 };
 
 const SCHEMA_VERSION: i32 = 1;
@@ -130,14 +130,14 @@ fn prepare_schema(connection: &Connection) -> Result<()> {
     let holds = |sql| connection.query(sql, &[], rows::first::<bool>).map(|found| found == [true]);
     if !holds("SELECT current_setting('server_encoding') IN ('UTF8', 'SQL_ASCII')")? {
         let message = "the database's encoding cannot hold every name; create it with ENCODING 'UTF8'";
-        return Err(Error::invalid("INVALID_CONFIGURATION", message));
+        return Err(Error::new(Reason::InvalidConfiguration, message));
     }
     if !holds("SELECT to_regclass('lapsedb.schema_version') IS NOT NULL")?
         && let Err(failure) = connection.script(include_str!("schema.sql"))
         && !COLLISIONS.iter().any(|state| failure.is(state))
     {
         let message = format!("the schema `lapsedb` cannot be created: {}", failure.describe());
-        return Err(Error::new(Kind::Precondition, "SCHEMA_NOT_CREATED", message));
+        return Err(Error::new(Reason::SchemaNotCreated, message));
     }
     let versions = connection.query("SELECT max(version) FROM lapsedb.schema_version", &[], rows::first)?;
     versions.into_iter().try_for_each(check_version)
@@ -150,5 +150,5 @@ fn check_version(found: i32) -> Result<()> {
     let message = format!(
         "the database has schema version {found}, and this program reads version {SCHEMA_VERSION}; upgrade lapsedb"
     );
-    Err(Error::new(Kind::Precondition, "SCHEMA_VERSION", message))
+    Err(Error::new(Reason::SchemaVersion, message))
 }

@@ -8,7 +8,7 @@ use tokio_postgres::{
 };
 
 use super::connection::STATEMENT_TIMEOUT;
-use crate::model::{Error, Result};
+use crate::model::{Error, Reason, Result};
 
 /// The settings for each host. No message here repeats any of the URL, since it may hold the password.
 pub fn parse(url: &str) -> Result<Vec<Config>> {
@@ -58,7 +58,7 @@ fn one_host(all: &Config, place: usize) -> Config {
 }
 
 pub fn misconfigured(why: impl std::fmt::Display) -> Error {
-    Error::invalid("INVALID_CONFIGURATION", format!("the PostgreSQL URL cannot be used: {why}"))
+    Error::new(Reason::InvalidConfiguration, format!("the PostgreSQL URL cannot be used: {why}"))
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use std::io::{self, Read};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Container, Error, Event, Header, Lease, Result, Timestamp};
+use crate::model::{Container, Error, Event, Header, Lease, Reason, Result, Timestamp};
 
 const MAGIC: &[u8; 15] = b"lapsedb backup\n";
 const FORMAT: u32 = 1;
@@ -107,5 +107,5 @@ fn number(bytes: &[u8]) -> u32 {
 }
 
 pub fn refusal(why: impl std::fmt::Display) -> Error {
-    Error::invalid("INVALID_BACKUP", format!("the backup file {why}"))
+    Error::new(Reason::InvalidBackup, format!("the backup file {why}"))
 }

@@ -9,7 +9,7 @@ use std::{io::Read, sync::Arc};
 
 use super::format::{Decoder, Frame, refusal};
 use crate::{
-    model::{Body, Container, Error, Kind, Result, Timestamp},
+    model::{Body, Container, Error, Reason, Result, Timestamp},
     storage::{Change, Changes, Effect, Lock, Storage},
     store::all_containers,
 };
@@ -145,7 +145,7 @@ fn out_of_order() -> Error {
 }
 
 fn not_empty() -> Error {
-    Error::new(Kind::Precondition, "STORE_NOT_EMPTY", "the store has containers; restore into an empty one")
+    Error::new(Reason::StoreNotEmpty, "the store has containers; restore into an empty one")
 }
 
 #[cfg(test)]

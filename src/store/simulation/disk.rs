@@ -5,7 +5,7 @@ use std::{ops::ControlFlow, sync::Arc};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
-    model::{Container, Error, Kind, Result, Revision, Timestamp, Ttl},
+    model::{Container, Error, Reason, Result, Revision, Timestamp, Ttl},
     storage::{
         Snapshot, Storage, Traits, Transaction,
         embedded::{
@@ -103,7 +103,7 @@ impl Engine for Disk {
         let state = &mut *self.state();
         state.failed = if state.poisoned { Some(Failure::Refused) } else { state.planned.take() };
         if state.failed == Some(Failure::Refused) {
-            return Err(Error::new(Kind::Unavailable, "STORAGE_FAILED", "the disk refused the commit"));
+            return Err(Error::new(Reason::StorageFailed, "the disk refused the commit"));
         }
         let is_present = |write: &Write| state.written.get(&write.key).unwrap().is_some();
         let is_honest = state.fault.is_some() || !writes.iter().any(|write| write.is_new && is_present(write));

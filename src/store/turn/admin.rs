@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Turn;
 use crate::{
-    model::{Error, Index, Kind, Name, Position, Result, Subscription, Timestamp, Ttl, limits, quote},
+    model::{Error, Index, Name, Position, Reason, Result, Subscription, Timestamp, Ttl, limits, quote},
     storage::Effect,
     store::{admin::would_expire, command::Admin},
 };
@@ -15,7 +15,7 @@ impl Turn<'_> {
         match change {
             Admin::Create(_) => {
                 let message = format!("the container {} exists; choose another name", quote(&self.container.name));
-                return Err(Error::new(Kind::Exists, "CONTAINER_EXISTS", message));
+                return Err(Error::new(Reason::ContainerExists, message));
             }
             Admin::Update(update) => self.container.update(update),
             Admin::SetDefaultTtl { default, force } => self.set_default_ttl(default, force)?,
@@ -40,7 +40,7 @@ impl Turn<'_> {
                  or raise request_units_per_second",
                 limits::PAST_SETTINGS
             );
-            return Err(Error::new(Kind::Precondition, "PURGE_BEHIND", message));
+            return Err(Error::new(Reason::PurgeBehind, message));
         }
         self.container.set_default_ttl(default, self.now);
         Ok(())
@@ -54,7 +54,7 @@ impl Turn<'_> {
         let unindexed = container.item_count > container.index_counts.iter().sum();
         if !force && (unindexed || container.live_subscriptions().any(owed) || self.holds_any(live)?) {
             let message = "the container holds items or unacknowledged expirations; set force to delete them too";
-            return Err(Error::new(Kind::Precondition, "CONTAINER_NOT_EMPTY", message));
+            return Err(Error::new(Reason::ContainerNotEmpty, message));
         }
         self.effect = Effect::Delete;
         Ok(())
@@ -73,11 +73,11 @@ impl Turn<'_> {
     fn subscribe(&mut self, name: Name, from_oldest: bool, max_backlog_age: Option<Duration>) -> Result<()> {
         if self.container.find_subscription(&name).is_ok() {
             let message = format!("the subscription {} exists; choose another name", quote(&name));
-            return Err(Error::new(Kind::Exists, "SUBSCRIPTION_EXISTS", message));
+            return Err(Error::new(Reason::SubscriptionExists, message));
         }
         if self.container.live_subscriptions().count() >= limits::SUBSCRIPTIONS {
             let message = format!("a container can have at most {} subscriptions; delete one", limits::SUBSCRIPTIONS);
-            return Err(Error::new(Kind::Precondition, "TOO_MANY_SUBSCRIPTIONS", message));
+            return Err(Error::new(Reason::TooManySubscriptions, message));
         }
         let log = self.container.log;
         let delivered = if from_oldest { log.trimmed } else { log.last };
@@ -104,9 +104,7 @@ impl Turn<'_> {
         let backlog = subscription.backlog_count(&self.container.log);
         if backlog > 0 && !force {
             let message = format!("the subscription has a backlog of {backlog}; set force to delete it anyway");
-            return Err(
-                Error::new(Kind::Precondition, "SUBSCRIPTION_NOT_EMPTY", message).with("backlog_count", backlog)
-            );
+            return Err(Error::new(Reason::SubscriptionNotEmpty, message).with("backlog_count", backlog));
         }
         subscription.deleted = true;
         self.container.signal = self.container.signal.wrapping_add(1);

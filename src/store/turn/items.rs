@@ -3,7 +3,7 @@
 use super::Turn;
 use crate::{
     model::{
-        Action, Body, Document, Error, Header, ItemKey, Kind, Operation, Outcome, RequestUnits, Result, limits,
+        Action, Body, Document, Error, Header, ItemKey, Operation, Outcome, Reason, RequestUnits, Result, limits,
         patch::Patch,
     },
     storage::Change,
@@ -72,7 +72,7 @@ impl Turn<'_> {
             let outcome = self.apply(operation).and_then(|outcome| {
                 if self.bytes - bytes > limits::REPLY_BYTES {
                     let message = "the items of a batch must come to at most 3 MiB; split the batch";
-                    return Err(Error::invalid("BATCH_TOO_LARGE", message));
+                    return Err(Error::new(Reason::BatchTooLarge, message));
                 }
                 Ok(outcome)
             });
@@ -104,7 +104,7 @@ impl Turn<'_> {
         match (operation.action, live) {
             (Action::Create(_), Some(_)) => {
                 let message = "an item with this id and partition key exists; replace or upsert it";
-                Err(Error::new(Kind::Exists, "ITEM_EXISTS", message))
+                Err(Error::new(Reason::ItemExists, message))
             }
             (Action::Create(document) | Action::Upsert(document), _) | (Action::Replace(document), Some(_)) => {
                 Ok(self.put(document))
@@ -141,7 +141,7 @@ impl Turn<'_> {
                     *document = reparsed;
                     if moved {
                         let message = "the container was recreated with another partition key path; retry";
-                        return Err(Error::new(Kind::Conflict, "CONTAINER_RECREATED", message));
+                        return Err(Error::new(Reason::ContainerRecreated, message));
                     }
                 }
             }
@@ -176,7 +176,7 @@ impl Turn<'_> {
                 // The work was done, so it counts against the turn.
                 self.bytes += body.0.len();
                 failed?;
-                Err(Error::invalid("INVALID_PATCH", "a patch cannot change the id or the partition key"))
+                Err(Error::new(Reason::InvalidPatch, "a patch cannot change the id or the partition key"))
             }
         }
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::Turn;
 use crate::{
-    model::{AckId, Error, Lease, Name, Position, RequestUnits, Result, Sequence, limits},
+    model::{AckId, Error, Lease, Name, Position, Reason, RequestUnits, Result, Sequence, limits},
     storage::Change,
     store::command::{Leased, Settled},
 };
@@ -64,7 +64,7 @@ impl Turn<'_> {
             .any(|each| (each.subscription, each.epoch) != (id, epoch) || each.sequence > subscription.delivered)
         {
             let message = "an ack id is from another subscription, or from before a restore; pull again";
-            return Err(Error::invalid("FOREIGN_ACK_ID", message));
+            return Err(Error::new(Reason::ForeignAckId, message));
         }
         self.hub.admit(&self.container.budget)?;
         let charge = RequestUnits(RequestUnits::LOOKUP.0 * ids.len() as f64);

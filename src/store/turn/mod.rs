@@ -21,7 +21,7 @@ use super::{
     hub::Hub,
 };
 use crate::{
-    model::{Container, Error, Event, ItemKey, Kind, Lease, Name, Result, Sequence, Timestamp},
+    model::{Container, Error, Event, ItemKey, Kind, Lease, Name, Reason, Result, Sequence, Timestamp},
     storage::{Change, Changes, Effect, Snapshot},
 };
 
@@ -73,7 +73,7 @@ impl Replies {
         let for_reader = |error: Error| match error.kind() {
             Kind::Uncertain => {
                 let message = "storage failed while this read waited for a commit; retry";
-                Error::new(Kind::Unavailable, "STORAGE_FAILED", message)
+                Error::new(Reason::StorageFailed, message)
             }
             _ => error,
         };

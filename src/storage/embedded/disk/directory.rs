@@ -15,7 +15,7 @@ use std::{
 };
 
 use super::folder::replace;
-use crate::model::{Error, Kind, Result};
+use crate::model::{Error, Reason, Result};
 
 const FORMAT: u32 = 1;
 const PRIVATE: u32 = 0o700;
@@ -127,5 +127,5 @@ fn mark(position: u64) -> String {
 }
 
 fn unusable(path: &Path, why: impl std::fmt::Display) -> Error {
-    Error::new(Kind::Precondition, "DATA_DIRECTORY", format!("the data directory {path:?} {why}"))
+    Error::new(Reason::DataDirectory, format!("the data directory {path:?} {why}"))
 }

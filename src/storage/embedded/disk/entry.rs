@@ -42,7 +42,7 @@ impl Entry<'_> {
         let shared = u8::try_from(shared).unwrap_or(u8::MAX);
         let suffix = &self.key[shared.into()..];
         let (Ok(value_length), Ok(key_length)) = (u8::try_from(self.value.len()), u16::try_from(self.key.len())) else {
-            return Err(Error::damaged("an entry is too long"));
+            return Err(Error::internal("an entry is too long"));
         };
         let [low, high] = (key_length - u16::from(shared)).to_le_bytes();
         let flags = self.form as u8 | if self.is_new { NEW_FLAG } else { 0 };

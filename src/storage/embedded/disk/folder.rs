@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::model::{Error, Kind, Result};
+use crate::model::{Error, Reason, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Name {
@@ -120,9 +120,7 @@ pub fn read_error(name: Name) -> impl Fn(io::Error) -> Error {
     move |error| match error.kind() {
         io::ErrorKind::NotFound => Error::damaged(format!("engine/{name} is missing")),
         io::ErrorKind::UnexpectedEof => Error::damaged(format!("engine/{name} is cut short")),
-        _ => {
-            Error::new(Kind::Unavailable, "STORAGE_FAILED", format!("the disk cannot be used: engine/{name}: {error}"))
-        }
+        _ => Error::new(Reason::StorageFailed, format!("the disk cannot be used: engine/{name}: {error}")),
     }
 }
 
@@ -131,5 +129,5 @@ pub fn write_error(cause: impl fmt::Display) -> Error {
         "the store accepts no writes, because its disk is full or failing ({cause}); \
          free space or repair the disk, then restart the server"
     );
-    Error::new(Kind::Unavailable, "STORAGE_FAILED", message)
+    Error::new(Reason::StorageFailed, message)
 }

@@ -148,7 +148,7 @@ impl Record {
     }
 
     pub fn add_logged(&mut self, key: &[u8], value: &[u8], checksum: u32, is_new: bool) -> Result<()> {
-        let length = value.len().try_into().map_err(Error::damaged)?;
+        let length = value.len().try_into().map_err(Error::internal)?;
         let pointer = Pointer { position: self.position + self.bytes.len() as u64, length, checksum };
         self.bytes.extend_from_slice(value);
         self.entries.push(Entry { key, form: Form::Logged, value: &pointer.encode(), is_new })

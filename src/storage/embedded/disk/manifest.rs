@@ -34,7 +34,7 @@ impl Manifest {
     }
 
     fn save(&self, folder: &Folder) -> Result<()> {
-        let mut bytes = postcard::to_stdvec(self).map_err(Error::damaged)?;
+        let mut bytes = postcard::to_stdvec(self).map_err(Error::internal)?;
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         folder::replace(&folder.0, &Name::Manifest.to_string(), &bytes).map_err(write_error)
     }

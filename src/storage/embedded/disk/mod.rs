@@ -43,7 +43,7 @@ use self::{
     tree::{DUTIES, Tree},
 };
 use super::engine::{Engine, View, Write};
-use crate::model::{Error, Kind, Result};
+use crate::model::{Error, Reason, Result};
 
 const MIB: u64 = 1024 * 1024;
 /// The summaries of the runs in files come out of this, and the cache gets the rest.
@@ -82,7 +82,7 @@ impl Disk {
             lasting_waste: Mutex::default(),
             directory,
         };
-        let failed = |cause: String| Error::new(Kind::Unavailable, "STORAGE_FAILED", cause);
+        let failed = |cause: String| Error::new(Reason::StorageFailed, cause);
         for duty in DUTIES {
             let tree = disk.tree.clone();
             let work = move || {
@@ -151,6 +151,10 @@ impl Engine for Disk {
 
     fn blocks(&self) -> bool {
         true
+    }
+
+    fn has_failed(&self) -> bool {
+        self.tree.check().is_err()
     }
 
     fn tend(&self) -> Result<()> {

@@ -284,7 +284,7 @@ impl Builder {
         let Some((number, mut file)) = self.file else {
             return Ok(Run { summary: self.summary, place: Place::Memory(self.bytes.into()), log_end });
         };
-        let bytes = postcard::to_stdvec(&self.summary).map_err(Error::damaged)?;
+        let bytes = postcard::to_stdvec(&self.summary).map_err(Error::internal)?;
         write_pieces(&mut file, &bytes)?;
         write_pieces(&mut file, &self.summary.filter.0)?;
         let filter = Extent::of(self.written + bytes.len() as u64, &self.summary.filter.0);

@@ -13,6 +13,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tempfile::TempDir;
 
 use super::*;
+use crate::model::Kind;
 
 type Contents = BTreeMap<Vec<u8>, Vec<u8>>;
 
@@ -36,9 +37,9 @@ fn clean(disk: &Disk) {
 /// Reads every key of a range, by both scans and by lookup.
 fn read(view: &dyn View, range: Range<Vec<u8>>) -> Result<Contents> {
     let (mut contents, mut keys) = (Contents::new(), Vec::new());
-    view.scan(range.clone(), &mut |key, value| {
+    view.scan(range.clone(), &mut { usize::MAX }, &mut |key, value| {
         assert_eq!(view.get(key)?.as_deref(), Some(value));
-        assert!(view.get_at_hand(key).is_none_or(|found| found == value));
+        assert!(view.get_cached(key).is_none_or(|found| found == value));
         contents.insert(key.to_vec(), value.to_vec());
         Ok(ControlFlow::Continue(()))
     })?;
@@ -284,7 +285,7 @@ fn a_damaged_value_is_still_refused_after_it_has_moved_and_can_be_removed() {
     let disk = Disk::open(store.path()).unwrap();
     assert!(!first.exists());
     assert_eq!(disk.view().get(&[2, 0]).unwrap_err().kind(), Kind::DataLoss);
-    assert_eq!(disk.view().get_at_hand(&[2, 0]), None);
+    assert_eq!(disk.view().get_cached(&[2, 0]), None);
     disk.commit(vec![remove([2, 0])]).unwrap();
     assert_eq!(contents(&*disk.view()).unwrap().len(), 3);
 }

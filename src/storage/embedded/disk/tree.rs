@@ -15,7 +15,7 @@ use super::{
     run::{Builder, Run},
     version::Version,
 };
-use crate::model::{Error, Kind, Result};
+use crate::model::{Error, Reason, Result};
 
 const MIB: usize = 1024 * 1024;
 /// The runs in memory go to a file when they are this large, or a start would replay this much.
@@ -128,7 +128,7 @@ impl Tree {
             self.failure.get().is_none() && (state.is_behind(STALL_FACTOR) || state.version.runs.len() >= STALL_RUNS)
         };
         if self.progress.wait_while_for(&mut self.state.lock(), is_crowded, LONGEST_STALL).timed_out() {
-            return Err(Error::new(Kind::Unavailable, "STORAGE_STALLED", "the disk cannot keep up; retry shortly"));
+            return Err(Error::new(Reason::StorageStalled, "the disk cannot keep up; retry shortly"));
         }
         self.check()
     }

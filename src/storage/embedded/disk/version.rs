@@ -79,12 +79,27 @@ impl Version {
         if crc32fast::hash(&value) == pointer.checksum { Ok(value) } else { Err(segment.name().fails_checksum()) }
     }
 
-    fn visit(&self, range: Range<Vec<u8>>, mut visit: impl FnMut(Entry) -> Result<ControlFlow<()>>) -> Result<()> {
+    /// Visits the live entries of a range, and gives up as [`View::scan`] does.
+    fn visit(
+        &self,
+        range: Range<Vec<u8>>,
+        tombstones: &mut usize,
+        mut visit: impl FnMut(Entry) -> Result<ControlFlow<()>>,
+    ) -> Result<Option<Vec<u8>>> {
+        let mut reached = None;
         merge::visit(&self.runs, &range.start, self.access(Reach::Disk), |entry| match entry.form {
             _ if entry.key >= &range.end[..] => Ok(ControlFlow::Break(())),
-            Form::Removed => Ok(ControlFlow::Continue(())),
+            Form::Removed if *tombstones == 0 => {
+                reached = Some(entry.key.to_vec());
+                Ok(ControlFlow::Break(()))
+            }
+            Form::Removed => {
+                *tombstones -= 1;
+                Ok(ControlFlow::Continue(()))
+            }
             Form::Inline | Form::Logged => visit(entry),
-        })
+        })?;
+        Ok(reached)
     }
 }
 
@@ -93,18 +108,18 @@ impl View for Version {
         self.value(key, Reach::Disk)
     }
 
-    fn get_at_hand(&self, key: &[u8]) -> Option<Bytes> {
+    fn get_cached(&self, key: &[u8]) -> Option<Bytes> {
         self.value(key, Reach::PageCache).ok()?
     }
 
-    fn scan(&self, range: Range<Vec<u8>>, visit: Visit) -> Result<()> {
-        self.visit(range, |entry| match entry.pointer()? {
+    fn scan(&self, range: Range<Vec<u8>>, tombstones: &mut usize, visit: Visit) -> Result<Option<Vec<u8>>> {
+        self.visit(range, tombstones, |entry| match entry.pointer()? {
             Some(pointer) => visit(entry.key, &self.read(pointer, Reach::Disk)?),
             None => visit(entry.key, entry.value),
         })
     }
 
     fn scan_keys(&self, range: Range<Vec<u8>>, visit: VisitKey) -> Result<()> {
-        self.visit(range, |entry| Ok(visit(entry.key)))
+        self.visit(range, &mut { usize::MAX }, |entry| Ok(visit(entry.key))).map(drop)
     }
 }
