@@ -1,4 +1,4 @@
-//! An item's JSON on its way in: checked, made compact, and searched for its key and `ttl`.
+//! Checks the JSON of an item that is to be written, compacts it, and finds its key and `ttl`.
 //!
 //! The text is never rebuilt from parsed values, so key order and every digit survive.
 
@@ -11,9 +11,10 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
+use super::json::{self, InvalidJson};
 use super::{Error, ItemKey, PartitionKey, PartitionKeyPath, Reason, Result, Ttl, limits, quote};
 
-/// Dropped on input: the two that the server adds, and three more that Cosmos DB's exports carry.
+/// These are dropped on input. The server adds the first two, and Cosmos DB's exports carry all five.
 pub(super) const SYSTEM_PROPERTIES: [&str; 5] = ["_ts", "_etag", "_rid", "_self", "_attachments"];
 
 /// A stored item's JSON: one compact object, without system properties.
@@ -45,7 +46,7 @@ impl Document {
             return Err(Error::new(Reason::InvalidId, "an item needs an `id` property that is a string"));
         };
         let ttl = only(&properties, "ttl")?.map(Ttl::from_json).transpose()?;
-        // Checked first, so that an id that is too long is not blamed on the partition key.
+        // The id is checked alone first, so that one that is too long is not blamed on the partition key.
         ItemKey::new(&PartitionKey::Null, &id)?;
         let key = ItemKey::new(&partition_key(&properties, path)?, &id)?;
 
@@ -113,50 +114,15 @@ fn without_system_properties(json: &str) -> Result<String> {
     Ok(kept + "}")
 }
 
-/// Copies well-formed JSON without its white space. It also checks what the parser does not when
-/// it passes over a value: the depth, and that each `\u` escape is a whole character.
-fn compact(json: &str) -> Result<Vec<u8>> {
-    let bytes = json.as_bytes();
-    let mut compact = Vec::with_capacity(bytes.len());
-    let (mut copied, mut at, mut depth) = (0, 0, 0_usize);
-    while let Some(byte) = bytes.get(at) {
-        match byte {
-            b'"' => at = closing_quote(json, at)?,
-            b'{' | b'[' if depth == limits::ITEM_DEPTH => {
-                let message = format!("the item is nested more than {depth} levels deep");
-                return Err(Error::new(Reason::ItemTooDeep, message));
-            }
-            b'{' | b'[' => depth += 1,
-            b'}' | b']' => depth = depth.saturating_sub(1),
-            b' ' | b'\t' | b'\r' | b'\n' => {
-                compact.extend_from_slice(&bytes[copied..at]);
-                copied = at + 1;
-            }
-            _ => {}
+fn compact(json: &str) -> Result<String> {
+    let invalid = |why: &str| Error::new(Reason::InvalidJson, format!("the item is not valid JSON: {why}"));
+    json::compact_well_formed(json).map_err(|error| match error {
+        InvalidJson::Malformed(why) => invalid(&why),
+        InvalidJson::LoneSurrogate => invalid("a \\u escape is half of a surrogate pair"),
+        InvalidJson::TooDeep => {
+            Error::new(Reason::ItemTooDeep, format!("the item is nested more than {} levels deep", json::MAX_DEPTH))
         }
-        at += 1;
-    }
-    compact.extend_from_slice(&bytes[copied..]);
-    Ok(compact)
-}
-
-fn closing_quote(json: &str, opening: usize) -> Result<usize> {
-    let bytes = json.as_bytes();
-    let (mut at, mut has_unicode_escape) = (opening + 1, false);
-    loop {
-        let rest = bytes.get(at..).unwrap_or_default();
-        at += memchr::memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
-        if bytes.get(at) != Some(&b'\\') {
-            break;
-        }
-        has_unicode_escape |= bytes.get(at + 1) == Some(&b'u');
-        at += 2;
-    }
-    if has_unicode_escape && serde_json::from_str::<Text>(json.get(opening..=at).unwrap_or_default()).is_err() {
-        let message = "the item is not valid JSON: a \\u escape is half of a surrogate pair";
-        return Err(Error::new(Reason::InvalidJson, message));
-    }
-    Ok(at)
+    })
 }
 
 /// A JSON string, borrowed unless it has escapes.
@@ -228,5 +194,8 @@ mod tests {
         ] {
             assert_eq!(parse(json, "/a/b").unwrap_err().reason(), reason, "{json}");
         }
+        let nested = |depth| format!(r#"{{"id":"a","b":{}{}}}"#, "[".repeat(depth), "]".repeat(depth));
+        assert!(parse(&nested(limits::ITEM_DEPTH - 1), "").is_ok());
+        assert_eq!(parse(&nested(limits::ITEM_DEPTH), "").unwrap_err().reason(), "ITEM_TOO_DEEP");
     }
 }

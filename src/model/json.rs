@@ -1,4 +1,4 @@
-//! Reading JSON text in place, for patches and queries.
+//! Checking, compacting and reading JSON text without parsing it into a tree.
 //!
 //! An item must keep its key order and every digit, so it never becomes a tree of values. A
 //! [`Reader`] walks the text and hands out slices of it, and only what lies on a path is opened.
@@ -12,8 +12,10 @@ use std::cmp::Ordering;
 
 use serde_json::value::RawValue;
 
+use super::limits;
+
 /// The deepest nesting of arrays and objects in a value.
-pub const MAX_DEPTH: usize = 128;
+pub const MAX_DEPTH: usize = limits::ITEM_DEPTH;
 
 /// Why a text is not an acceptable JSON value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,26 +31,57 @@ pub enum InvalidJson {
 /// Checks untrusted text, and returns it without the white space between its tokens.
 pub fn compact(text: &str) -> Result<String, InvalidJson> {
     serde_json::from_str::<&RawValue>(text).map_err(|error| InvalidJson::Malformed(error.to_string()))?;
+    compact_well_formed(text)
+}
+
+/// Like [`compact`], for text whose syntax the caller has checked. It still checks the depth, and
+/// that each `\u` escape is a whole character, because the parser checks neither in a value that it
+/// skips.
+pub(super) fn compact_well_formed(text: &str) -> Result<String, InvalidJson> {
     let mut output = String::with_capacity(text.len());
-    let mut reader = Reader::new(text);
-    let mut depth = 0;
-    while let Some(byte) = reader.peek() {
+    let (mut copied, mut offset, mut depth) = (0, 0, 0_usize);
+    while let Some(byte) = text.as_bytes().get(offset) {
+        let start = offset;
+        offset += 1;
         match byte {
             b'"' => {
-                let string = reader.value();
-                unquote(string).ok_or(InvalidJson::LoneSurrogate)?;
-                output.push_str(string);
-                continue;
+                let has_unicode_escape;
+                (offset, has_unicode_escape) = string_end(text, offset);
+                if has_unicode_escape && text.get(start..offset).and_then(unquote).is_none() {
+                    return Err(InvalidJson::LoneSurrogate);
+                }
             }
             b'[' | b'{' if depth == MAX_DEPTH => return Err(InvalidJson::TooDeep),
             b'[' | b'{' => depth += 1,
-            b']' | b'}' => depth -= 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b' ' | b'\t' | b'\r' | b'\n' => {
+                if copied < start {
+                    output.push_str(&text[copied..start]);
+                }
+                copied = offset;
+            }
             _ => {}
         }
-        output.push(char::from(byte));
-        reader.offset += 1;
     }
+    output.push_str(&text[copied..]);
     Ok(output)
+}
+
+/// From an offset just after a string's opening quote, returns the offset just after its closing
+/// quote, and whether the string has a `\u` escape.
+#[inline]
+fn string_end(text: &str, mut offset: usize) -> (usize, bool) {
+    let bytes = text.as_bytes();
+    let mut has_unicode_escape = false;
+    while let Some(distance) = bytes.get(offset..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
+        offset += distance;
+        if bytes[offset] == b'"' {
+            return (offset + 1, has_unicode_escape);
+        }
+        has_unicode_escape |= bytes.get(offset + 1) == Some(&b'u');
+        offset += 2;
+    }
+    (bytes.len(), has_unicode_escape)
 }
 
 /// The JSON text of a string.
@@ -177,15 +210,7 @@ impl<'a> Reader<'a> {
     }
 
     fn leave_string(&mut self) {
-        while let Some(distance) = memchr::memchr2(b'"', b'\\', self.rest()) {
-            let closed = self.rest()[distance] == b'"';
-            self.offset += distance + 1;
-            if closed {
-                return;
-            }
-            self.offset += 1;
-        }
-        self.offset = self.text.len();
+        (self.offset, _) = string_end(self.text, self.offset);
     }
 
     fn leave_composite(&mut self) {
