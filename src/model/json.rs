@@ -17,6 +17,9 @@ use super::limits;
 /// The deepest nesting of arrays and objects in a value.
 pub const MAX_DEPTH: usize = limits::ITEM_DEPTH;
 
+/// How much text a [`Reader`] tries to skip at once.
+const BLOCK_BYTES: usize = 32;
+
 /// Why a text is not an acceptable JSON value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidJson {
@@ -95,6 +98,13 @@ pub fn unquote(json: &str) -> Option<Cow<'_, str>> {
     if inner.contains('\\') { serde_json::from_str(json).ok().map(Cow::Owned) } else { Some(Cow::Borrowed(inner)) }
 }
 
+/// Whether a JSON text stands for this string. Most that do not are told by their first byte.
+pub fn is_string(json: &str, string: &str) -> bool {
+    let first = string.as_bytes().first().unwrap_or(&b'"');
+    json.as_bytes().get(1).is_some_and(|byte| byte == first || *byte == b'\\')
+        && unquote(json).as_deref() == Some(string)
+}
+
 /// A member of an object or an element of an array.
 #[derive(Clone, Copy, Debug)]
 pub struct Child<'a> {
@@ -122,7 +132,7 @@ pub fn children(json: &str) -> impl Iterator<Item = Child<'_>> {
 
 /// The value of an object's member. Of repeated names, the last wins.
 pub fn member<'a>(object: &'a str, name: &str) -> Option<&'a str> {
-    let named = children(object).filter(|child| child.name() == name);
+    let named = children(object).filter(|child| is_string(child.quoted_name, name));
     named.last().map(|child| child.value)
 }
 
@@ -189,13 +199,60 @@ impl<'a> Reader<'a> {
         self.offset += 1;
         match first {
             b'"' => self.leave_string(),
-            b'[' | b'{' => self.leave_composite(),
+            b'[' | b'{' => self.leave(),
             _ => {
                 let is_scalar = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
                 self.offset += self.rest().iter().take_while(is_scalar).count();
             }
         }
         self.text.get(start..self.offset).unwrap_or_default()
+    }
+
+    /// Whether the array or object that the reader is in has a child left.
+    pub fn has_child(&mut self) -> bool {
+        !matches!(self.peek(), None | Some(b']' | b'}'))
+    }
+
+    /// From just inside an array, steps over `count` elements, or over all if it has fewer, and
+    /// returns how many that was.
+    pub fn skip_elements(&mut self, count: usize) -> usize {
+        if !self.has_child() {
+            return 0;
+        }
+        let mut commas = 0;
+        while commas < count {
+            if count - commas > BLOCK_BYTES
+                && let Some(found) = self.skip_flat_block()
+            {
+                commas += found;
+                continue;
+            }
+            match self.peek() {
+                // No comma follows the last element.
+                None | Some(b']' | b'}') => return commas + 1,
+                Some(b',') => (self.offset, commas) = (self.offset + 1, commas + 1),
+                // A block can end inside a number, and then this steps over the rest of it.
+                Some(_) => _ = self.value(),
+            }
+        }
+        count
+    }
+
+    /// Steps over the remaining children of the array or object that the reader is in, and out of it.
+    pub fn leave(&mut self) {
+        while self.skip_flat_block().is_some() {}
+        let mut depth = 1_usize;
+        while depth > 0
+            && let Some(byte) = self.text.as_bytes().get(self.offset)
+        {
+            self.offset += 1;
+            match byte {
+                b'"' => self.leave_string(),
+                b'[' | b'{' => depth += 1,
+                b']' | b'}' => depth -= 1,
+                _ => {}
+            }
+        }
     }
 
     fn rest(&self) -> &'a [u8] {
@@ -213,19 +270,18 @@ impl<'a> Reader<'a> {
         (self.offset, _) = string_end(self.text, self.offset);
     }
 
-    fn leave_composite(&mut self) {
-        let mut depth = 1_usize;
-        while depth > 0
-            && let Some(byte) = self.text.as_bytes().get(self.offset)
-        {
-            self.offset += 1;
-            match byte {
-                b'"' => self.leave_string(),
-                b'[' | b'{' => depth += 1,
-                b']' | b'}' => depth -= 1,
-                _ => {}
-            }
+    /// Steps over the next block of text and counts its commas, unless it has a quote or a bracket.
+    /// This makes long runs of numbers cheap to skip.
+    fn skip_flat_block(&mut self) -> Option<usize> {
+        let block = self.rest().first_chunk::<BLOCK_BYTES>()?;
+        // Setting the bit 0x20 turns a square bracket into a brace.
+        let nests = |byte: u8| (byte == b'"') | (byte | 0x20 == b'{') | (byte | 0x20 == b'}');
+        // Neither loop exits early, so that the compiler can vectorize them.
+        if block.iter().fold(false, |found, byte| found | nests(*byte)) {
+            return None;
         }
+        self.offset += BLOCK_BYTES;
+        Some(block.iter().map(|byte| u8::from(*byte == b',')).sum::<u8>().into())
     }
 }
 
@@ -347,6 +403,28 @@ mod tests {
         assert_eq!(member(object, "a"), Some(r#"{"c":2}"#));
         assert_eq!(member(object, "b"), Some(r#"["]\"}",{}]"#));
         assert_eq!(member(object, "c"), None);
+    }
+
+    #[test]
+    fn elements_are_skipped_across_block_boundaries() {
+        let flat = format!("[{}]", ["7"; 3 * BLOCK_BYTES].join(","));
+        for odd_one in ["1", r#""],\"[""#, r#"{"a":[1,2]}"#, &flat] {
+            for odd_index in 0..BLOCK_BYTES {
+                let mut elements: Vec<_> = (0..4 * BLOCK_BYTES).map(|index| index.to_string()).collect();
+                elements[odd_index] = odd_one.to_owned();
+                let text = format!("[{}]true", elements.join(","));
+                for count in [0, odd_index, odd_index + 1, elements.len() - 1, elements.len(), usize::MAX] {
+                    let mut reader = Reader::new(&text);
+                    reader.enter();
+                    assert_eq!(reader.skip_elements(count), count.min(elements.len()));
+                    if let Some(element) = elements.get(count) {
+                        assert_eq!(reader.value(), element);
+                    }
+                    reader.leave();
+                    assert_eq!(reader.value(), "true");
+                }
+            }
+        }
     }
 
     #[test]

@@ -1,12 +1,16 @@
 //! Partial updates of an item, with the operations of Cosmos DB.
 //!
 //! [`Patch::new`] checks all that can be checked without the item. [`Patch::apply`] then edits the
-//! item's text: an operation finds the parent of its target in one pass, rewrites that one array or
-//! object from slices of the old text, and copies the rest. So whatever an operation does not name
-//! stays byte for byte, and its cost is linear in the size of the item, however deep the path.
+//! item's text: an operation finds the byte range of its target, and splices the text there. So
+//! whatever an operation does not name stays byte for byte.
+//!
+//! Finding a target takes one pass over the item, however deep the path. The pass cannot end at the
+//! first match, because a later member of the same name would override it. It compares only the names
+//! in the objects on the path, and skips everything else.
 //!
 //! The result is not validated here. The caller treats it as it would any other write.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::json::{self, Composite, InvalidJson, MAX_DEPTH, Number, Reader};
@@ -119,9 +123,9 @@ impl Patch {
         sizes.sum()
     }
 
-    /// Returns the patched text of a valid item.
+    /// Returns the patched text of a valid item, which must be compact, as a stored one is.
     pub fn apply(&self, body: &str) -> Result<String, PatchError> {
-        let mut body = body.to_owned();
+        let mut body = Cow::Borrowed(body);
         for (index, (path, action)) in self.operations.iter().enumerate() {
             let at_path = blame(index, &path.text);
             let find = || Target::find(&body, path);
@@ -142,9 +146,9 @@ impl Patch {
                     Target::find(&rest, path).and_then(|target| target.add(value))
                 }
             };
-            body = edited.map_err(at_path)?;
+            body = Cow::Owned(edited.map_err(at_path)?);
         }
-        Ok(body)
+        Ok(body.into_owned())
     }
 }
 
@@ -179,7 +183,7 @@ fn check(index: usize, operation: &PatchOperation) -> Result<(Path, Action), Pat
 fn sum(current: &str, amount: &str) -> Result<String, PatchCause> {
     let left = Number::parse(current).ok_or(PatchCause::TargetNotNumber)?;
     let right = Number::parse(amount).ok_or(PatchCause::AmountNotNumber)?;
-    // `1.0` counts as an integer, but `1e30` was plainly meant as a double.
+    // `1.0` counts as an integer, but `1e30` is beyond 64 bits and counts as a double.
     let is_integer = |json: &str, number| {
         !json.contains(['.', 'e', 'E']) || matches!(number, Number::Integer(integer) if i64::try_from(integer).is_ok())
     };
@@ -228,113 +232,140 @@ fn parse_index(segment: &str) -> Option<usize> {
     (digits && !padded).then(|| segment.parse().unwrap_or(usize::MAX))
 }
 
-/// Steps over one value, and returns where in the text `segments` lead from it.
-fn locate(reader: &mut Reader<'_>, segments: &[String]) -> Option<Range<usize>> {
-    let Some((segment, deeper)) = segments.split_first() else {
-        let length = reader.value().len();
-        return Some(reader.offset() - length..reader.offset());
-    };
-    let Some(composite) = reader.enter() else {
-        reader.value();
-        return None;
-    };
-    let index = parse_index(segment);
-    let mut found = None;
-    let mut position = 0;
-    while let Some(name) = reader.next_child(composite) {
-        let is_next = match composite {
-            Composite::Array => index == Some(position),
-            Composite::Object => json::unquote(name).as_deref() == Some(segment),
-        };
-        if is_next {
-            found = locate(reader, deeper);
-        } else {
-            reader.value();
-        }
-        position += 1;
-    }
-    found
-}
-
-/// The place in an item that a path names. Its parent exists, though it may not.
+/// The member or element that a path names. Its parent exists, though it may not.
 struct Target<'a> {
     body: &'a str,
-    parent: Range<usize>,
     /// `None` if the parent is an array.
     name: Option<&'a str>,
-    /// Among the parent's children. One past the last if the target does not exist.
-    position: usize,
-    value: Option<&'a str>,
-}
-
-/// What happens at a target's position.
-#[derive(Clone, Copy, PartialEq)]
-enum Edit<'a> {
-    Insert(&'a str),
-    Overwrite(&'a str),
-    Remove,
+    /// Where the child starts, which for a member is at its name. If the child does not exist, this
+    /// is the offset of the parent's closing bracket.
+    start: usize,
+    value: Option<Range<usize>>,
+    /// Earlier members of the same name, each with the comma that follows it.
+    overridden: Vec<Range<usize>>,
 }
 
 impl<'a> Target<'a> {
     fn find(body: &'a str, path: &'a Path) -> Result<Self, PatchCause> {
-        let parent = locate(&mut Reader::new(body), &path.parents);
-        let parent = parent.ok_or(PatchCause::MissingParent)?;
-        let text = body.get(parent.clone()).unwrap_or_default();
-        let (name, index) = match Reader::new(text).enter() {
-            None => return Err(PatchCause::MissingParent),
-            Some(Composite::Object) => (Some(path.last.as_str()), None),
-            Some(Composite::Array) if path.last == "-" => (None, None),
-            Some(Composite::Array) => {
-                let index = parse_index(&path.last).ok_or(PatchCause::InvalidIndex)?;
-                (None, Some(index))
+        Self::descend(body, &mut Reader::new(body), &path.parents, &path.last)
+    }
+
+    /// Looks for the target inside the reader's next value. It steps over all of that value even
+    /// when it fails, because the caller goes on to look for a repeated name.
+    fn descend(body: &'a str, reader: &mut Reader<'_>, parents: &[String], last: &'a str) -> Result<Self, PatchCause> {
+        let mut found = Err(PatchCause::MissingParent);
+        match (reader.enter(), parents) {
+            (None, _) => _ = reader.value(),
+            (Some(Composite::Object), []) => found = Ok(Self::member(body, reader, last)),
+            (Some(Composite::Object), [segment, deeper @ ..]) => {
+                while let Some(name) = reader.next_child(Composite::Object) {
+                    if json::is_string(name, segment) {
+                        found = Self::descend(body, reader, deeper, last);
+                    } else {
+                        reader.value();
+                    }
+                }
             }
-        };
-        let mut found = None;
-        let mut length = 0;
-        for child in json::children(text) {
-            if index == Some(length) || name.is_some_and(|name| child.name() == name) {
-                found = Some((length, child.value));
+            (Some(Composite::Array), []) if last == "-" => {
+                reader.leave();
+                let start = reader.offset() - "]".len();
+                found = Ok(Self { body, name: None, start, value: None, overridden: Vec::new() });
             }
-            length += 1;
+            (Some(Composite::Array), []) => {
+                found = Self::element(body, reader, last);
+                reader.leave();
+            }
+            (Some(Composite::Array), [segment, deeper @ ..]) => {
+                reader.skip_elements(parse_index(segment).unwrap_or(usize::MAX));
+                if reader.has_child() {
+                    found = Self::descend(body, reader, deeper, last);
+                }
+                reader.leave();
+            }
         }
-        if index.is_some_and(|index| index > length) {
-            return Err(PatchCause::IndexOutOfRange(length));
+        found
+    }
+
+    /// Reads from just inside an object to just after it.
+    fn member(body: &'a str, reader: &mut Reader<'_>, name: &'a str) -> Self {
+        let mut target = Self { body, name: Some(name), start: 0, value: None, overridden: Vec::new() };
+        while let Some(quoted_name) = reader.next_child(Composite::Object) {
+            let value = reader.offset()..reader.offset() + reader.value().len();
+            if json::is_string(quoted_name, name) {
+                target.overridden.extend(target.value.map(|earlier| target.start..earlier.end + ",".len()));
+                target.start = value.start.saturating_sub(quoted_name.len() + ":".len());
+                target.value = Some(value);
+            }
         }
-        Ok(Self {
-            body,
-            parent,
-            name,
-            position: found.map_or(length, |(position, _)| position),
-            value: found.map(|(_, value)| value),
-        })
+        if target.value.is_none() {
+            target.start = reader.offset() - "}".len();
+        }
+        target
+    }
+
+    /// Reads from just inside an array, and stays inside it.
+    fn element(body: &'a str, reader: &mut Reader<'_>, segment: &str) -> Result<Self, PatchCause> {
+        let index = parse_index(segment).ok_or(PatchCause::InvalidIndex)?;
+        let skipped = reader.skip_elements(index);
+        if skipped < index {
+            return Err(PatchCause::IndexOutOfRange(skipped));
+        }
+        let start = reader.offset();
+        let value = reader.has_child().then(|| start..start + reader.value().len());
+        Ok(Self { body, name: None, start, value, overridden: Vec::new() })
+    }
+
+    fn text(&self, range: Range<usize>) -> &'a str {
+        self.body.get(range).unwrap_or_default()
+    }
+
+    /// The text of the item on each side of a range.
+    fn around(&self, range: Range<usize>) -> (&'a str, &'a str) {
+        (self.text(0..range.start), self.text(range.end..self.body.len()))
+    }
+
+    fn value_range(&self) -> Result<Range<usize>, PatchCause> {
+        self.value.clone().ok_or(PatchCause::MissingTarget)
     }
 
     fn existing(&self) -> Result<&'a str, PatchCause> {
-        self.value.ok_or(PatchCause::MissingTarget)
+        self.value_range().map(|range| self.text(range))
     }
 
     fn add(&self, json: &str) -> Result<String, PatchCause> {
         match self.name {
             Some(_) => self.set(json),
-            None => Ok(self.rewrite(Edit::Insert(json))),
+            None => Ok(self.insert(json)),
         }
     }
 
     fn set(&self, json: &str) -> Result<String, PatchCause> {
         match self.value {
             Some(_) => self.replace(json),
-            None => Ok(self.rewrite(Edit::Insert(json))),
+            None => Ok(self.insert(json)),
         }
     }
 
     fn replace(&self, json: &str) -> Result<String, PatchCause> {
-        self.existing()?;
-        Ok(self.rewrite(Edit::Overwrite(json)))
+        let (before, after) = self.around(self.value_range()?);
+        Ok([before, json, after].concat())
     }
 
     fn remove(&self) -> Result<String, PatchCause> {
-        self.existing()?;
-        Ok(self.rewrite(Edit::Remove))
+        let (_, after) = self.around(self.value_range()?);
+        let mut output = String::with_capacity(self.body.len());
+        // Earlier members of the same name are removed too, or the last of them would become the value.
+        let mut copied = 0;
+        for member in &self.overridden {
+            output.push_str(self.text(copied..member.start));
+            copied = member.end;
+        }
+        output.push_str(self.text(copied..self.start));
+        // One comma is removed with the child: the one after it, or else the one before it.
+        if !after.starts_with(',') && output.ends_with(',') {
+            output.pop();
+        }
+        Ok(output + after.strip_prefix(',').unwrap_or(after))
     }
 
     fn increment(&self, amount: &str) -> Result<String, PatchCause> {
@@ -344,33 +375,14 @@ impl<'a> Target<'a> {
         self.replace(&sum(self.existing()?, amount)?)
     }
 
-    /// The whole item, with the edit made.
-    fn rewrite(&self, edit: Edit<'_>) -> String {
-        let mut output = String::with_capacity(self.body.len());
-        output.push_str(&self.body[..=self.parent.start]);
-        let empty_length = output.len();
-        let mut write = |quoted_name: &str, value: &str| {
-            let comma = if output.len() > empty_length { "," } else { "" };
-            let colon = if quoted_name.is_empty() { "" } else { ":" };
-            output.extend([comma, quoted_name, colon, value]);
-        };
-        let children = json::children(&self.body[self.parent.clone()]);
-        for (position, child) in children.map(Some).chain([None]).enumerate() {
-            let is_target = position == self.position;
-            if is_target && let Edit::Insert(json) = edit {
-                write(&self.name.map(json::quote).unwrap_or_default(), json);
-            }
-            let Some(child) = child else { break };
-            match edit {
-                Edit::Overwrite(json) if is_target => write(child.quoted_name, json),
-                // An earlier member of the same name goes too, or it would come back into force.
-                Edit::Remove if is_target || self.name == Some(&child.name()) => {}
-                _ => write(child.quoted_name, child.value),
-            }
+    fn insert(&self, json: &str) -> String {
+        let (before, after) = self.around(self.start..self.start);
+        if self.value.is_some() {
+            return [before, json, ",", after].concat();
         }
-        output.push(if self.name.is_some() { '}' } else { ']' });
-        output.push_str(&self.body[self.parent.end..]);
-        output
+        let comma = if before.ends_with(['[', '{']) { "" } else { "," };
+        let name = self.name.map(|name| json::quote(name) + ":").unwrap_or_default();
+        [before, comma, &name, json, after].concat()
     }
 }
 

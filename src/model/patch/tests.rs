@@ -63,6 +63,9 @@ fn operations_on_arrays() {
         {"a":[1,[2],3]} | remove /a/0; replace /a/0/0 5 | {"a":[[5],3]}
         {"a":[1]} | add /a/2 0 | IndexOutOfRange(1)
         {"a":[1]} | set /a/99999999999999999999 0 | IndexOutOfRange(1)
+        {"a":[]} | add /a/1 0 | IndexOutOfRange(0)
+        {"a":[[]]} | add /a/1/0 0 | MissingParent
+        {"a":[[]]} | add /a/-/0 0 | MissingParent
         {"a":[1]} | replace /a/1 0 | MissingTarget
         {"a":[1]} | remove /a/- | MissingTarget
         {"a":[1]} | add /a/00 0 | InvalidIndex
@@ -117,6 +120,9 @@ fn what_is_not_named_stays_byte_for_byte() {
         {"z":9007199254740993,"\u0079":[1.0,1E5,1e999],"x":"\/"} | add /y/- -0 | {"z":9007199254740993,"\u0079":[1.0,1E5,1e999,-0],"x":"\/"}
         {"a":1,"b":2,"a":3} | increment /a 1 | {"a":1,"b":2,"a":4}
         {"a":1,"b":2,"\u0061":3} | remove /a | {"b":2}
+        {"a":1,"a":2} | remove /a | {}
+        {"b":0,"a":1,"a":2,"c":3,"a":4,"d":5} | remove /a | {"b":0,"c":3,"d":5}
+        {"a":[1],"a":{"b":1}} | set /a/b 2 | {"a":[1],"a":{"b":2}}
         {"a":{"b":{}},"a":{}} | add /a/b/c 1 | MissingParent
         "#,
     );
@@ -249,9 +255,11 @@ proptest! {
     }
 
     #[test]
-    fn no_pointer_or_value_panics(path in "[/~01aé-]{0,6}", json in "[]\\[{}\":,1e.\\\\ -]{0,6}") {
+    fn any_pointer_and_value_give_an_error_or_compact_json(path in "[/~01aé-]{0,6}", json in "[]\\[{}\":,1e.\\\\ -]{0,6}") {
         for verb in ["add", "set", "replace", "remove", "increment", "move"] {
-            let _ = apply(r#"{"a":[1,{"é":""}],"":{}}"#, &format!("{verb} {path} {json}"));
+            if let Ok(patched) = apply(r#"{"a":[1,{"é":""}],"":{}}"#, &format!("{verb} {path} {json}")) {
+                prop_assert_eq!(super::json::compact(&patched)?, patched);
+            }
         }
     }
 }
