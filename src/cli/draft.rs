@@ -12,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::exit::Exit;
 
-/// Removed if it is dropped.
+/// The file is removed if the draft is dropped before it is finished.
 pub struct Draft {
     file: NamedTempFile,
     path: PathBuf,
@@ -22,7 +22,7 @@ pub struct Draft {
 impl Draft {
     pub fn new(path: &Path, overwrite: bool) -> Result<Self> {
         match path.symlink_metadata() {
-            // The rename would put a file in the place of a device or a link.
+            // The rename would replace a device or a link with a file.
             Ok(found) if !found.is_file() => {
                 return Err(Exit::Invalid.because(format!("{path:?} is not a regular file")));
             }

@@ -1,16 +1,15 @@
-//! From an error to a message and an exit code.
+//! Turns an error into a message and an exit code.
 
-use std::{error::Error as _, process::ExitCode};
+use std::error::Error as _;
 
 use tonic::{Code, Status};
 
-use super::output::note;
 use crate::model::Error;
 
 /// `docs/cli.md` lists these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
-    /// The reader of standard output has all that it wants.
+    /// The reader of standard output closed it, as `head` does. That is not a failure.
     PipeClosed = 0,
     Failed = 1,
     Invalid = 2,
@@ -50,9 +49,9 @@ impl Exit {
 
     fn of_status(status: &Status) -> Self {
         match status.code() {
-            // Only a status that the transport made up has a source.
+            // Only a status that the client's transport created has a source.
             _ if status.source().is_some() => Self::Unavailable,
-            // A stream that is cut, by the network or a proxy. The server gives a reason for its own.
+            // The server's own errors carry details, so the network or a proxy cut this stream.
             Code::Internal | Code::Unknown if status.details().is_empty() => Self::Unavailable,
             Code::InvalidArgument => Self::Invalid,
             Code::NotFound => Self::NotFound,
@@ -83,13 +82,4 @@ pub fn explain(error: &anyhow::Error) -> String {
         break;
     }
     parts.join(": ")
-}
-
-pub fn report(outcome: anyhow::Result<()>) -> ExitCode {
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    let exit = Exit::of(&error);
-    if exit != Exit::PipeClosed {
-        note(&explain(&error));
-    }
-    ExitCode::from(exit as u8)
 }

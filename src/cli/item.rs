@@ -148,7 +148,7 @@ impl Arguments {
     }
 }
 
-/// Hands over each page of live items.
+/// Calls `take` with each page of live items.
 pub async fn list(
     connection: &Connection,
     container: String,

@@ -88,7 +88,12 @@ enum ClientCommand {
 
 /// Runs the program.
 pub fn main() -> ExitCode {
-    exit::report(run(&grammar().get_matches()))
+    let Err(error) = run(&grammar().get_matches()) else { return ExitCode::SUCCESS };
+    let exit = Exit::of(&error);
+    if exit != Exit::PipeClosed {
+        output::note(&exit::explain(&error));
+    }
+    ExitCode::from(exit as u8)
 }
 
 fn grammar() -> clap::Command {
@@ -106,7 +111,7 @@ fn grammar() -> clap::Command {
 fn run(matches: &ArgMatches) -> Result<()> {
     let Arguments { command, mut connection, json } = Arguments::from_arg_matches(matches)?;
     let typed = |id: &str| matches.value_source(id) == Some(ValueSource::CommandLine);
-    // `restore --endpoint` must not fill a local directory while its user thinks of a server.
+    // If the flag were ignored, `restore --endpoint` would fill a local directory instead of that server.
     if let Some(name) = matches.subcommand_name().filter(|name| LOCAL_COMMANDS.contains(name))
         && let Some(flag) = Arguments::command()
             .get_arguments()
@@ -115,7 +120,7 @@ fn run(matches: &ArgMatches) -> Result<()> {
         let flag = flag.get_long().unwrap_or_default();
         return Err(Exit::Invalid.because(format!("`{name}` connects to no server, so it takes no --{flag}")));
     }
-    // A flag wins over the other one's variable.
+    // `--token` overrides `LAPSEDB_TOKEN_FILE`, and `--token-file` overrides `LAPSEDB_TOKEN`.
     match (typed("token"), typed("token_file")) {
         (true, false) => connection.token_file = None,
         (false, true) => connection.token = None,

@@ -1,6 +1,6 @@
 //! Everything that is printed: tables for people, JSON Lines for programs, notes and progress bars.
 //!
-//! Ids, items and a server's messages are others' text, so all of it passes through [`printable`].
+//! Ids, items and a server's messages are untrusted text, so all of it passes through [`printable`].
 //! JSON is put together from pieces of text, since a parser would change an item's numbers.
 
 use std::{
@@ -62,7 +62,7 @@ impl Output {
         lines([if self == Self::Tables { sentence } else { json.end() }])
     }
 
-    /// Tells a person what a program learns from silence and the exit code.
+    /// Prints a confirmation for a person. A program gets only the exit code.
     pub fn remark(self, sentence: &str) -> Result<()> {
         lines((self == Self::Tables).then_some(sentence))
     }
@@ -113,7 +113,7 @@ fn pipe_closed() -> anyhow::Error {
 }
 
 pub fn note(message: &str) {
-    // There is nowhere to report a failure to report.
+    // If standard error cannot be written, there is nowhere to report that.
     let _ = io::stderr().write_all(format!("lapsedb: {}\n", printable(message)).as_bytes());
 }
 
@@ -136,13 +136,13 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     escaped.into()
 }
 
-/// Asks the person at the terminal. With no one there, or with a no, the command is refused.
+/// Asks the person at the terminal. Without a terminal, or without a yes, the command is refused.
 pub fn confirm(warning: &str) -> Result<()> {
     if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
         return Err(Exit::Refused.because(format!("{warning}; pass --force to go ahead")));
     }
     note(warning);
-    // A plain line, so that Ctrl-C leaves the terminal as it was.
+    // The terminal stays in line mode, so that Ctrl-C leaves it as it was.
     io::stderr().write_all(b"Go ahead? [y/N] ")?;
     let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
     match &*answer.trim().to_lowercase() {

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{model::json, proto::*};
 
-/// More than this do not fit on a screen.
+/// The most columns in a table. Rows with more would not fit on a screen, and are printed as JSON.
 const COLUMNS: usize = 8;
 
 #[derive(clap::Args)]

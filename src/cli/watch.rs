@@ -64,7 +64,7 @@ impl Arguments {
 
 impl Watch {
     async fn follow(&mut self, connection: &Connection, output: Output) -> Result<()> {
-        // `None` until it has worked once: a wrong address is an error, and an outage is not.
+        // This is `None` until the first reply, so that a wrong address fails and only an outage is retried.
         let mut pause = None;
         loop {
             let Err(error) = self.stream(connection, output).await else { return Ok(()) };

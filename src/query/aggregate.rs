@@ -1,41 +1,17 @@
 //! Groups, and what they accumulate.
 //!
 //! A group has one *slot* for each aggregate and for each `GROUP BY` expression. [`bind`] rewrites
-//! the projection and the sort keys to read those slots in place of the item.
+//! the projection and the sort keys to read those slots instead of the item.
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
 use super::evaluate::Scope;
-use super::syntax::{Expression, Statement, Term};
+use super::syntax::{Aggregate, Expression, Statement, Term};
 use super::value::{self, Value};
 use super::window::Weigh;
 use super::{QueryError, order};
 use crate::model::json::Number;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Aggregate {
-    Count,
-    Sum,
-    Average,
-    Minimum,
-    Maximum,
-    /// The value of a `GROUP BY` expression, as the group's first item has it.
-    First,
-}
-
-impl Aggregate {
-    pub fn named(name: &str) -> Option<Self> {
-        match name.to_ascii_uppercase().as_str() {
-            "COUNT" => Some(Self::Count),
-            "SUM" => Some(Self::Sum),
-            "AVG" => Some(Self::Average),
-            "MIN" => Some(Self::Minimum),
-            "MAX" => Some(Self::Maximum),
-            _ => None,
-        }
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Slot {

@@ -1,7 +1,7 @@
 //! Limits on what one item can cost.
 //!
 //! A short query can name a large property many times, so the size of the text bounds neither time
-//! nor memory. Whatever reads or builds a value therefore pays for it here.
+//! nor memory. So all code that reads or builds a value must charge this budget.
 
 use std::cell::Cell;
 

@@ -1,14 +1,12 @@
 //! Why a query is refused.
 
-use super::MAX_TEXT_BYTES;
-use super::page::MAX_PAGE_BYTES;
-use super::window::MAX_MEMORY_BYTES;
+use super::limits::{MAX_MEMORY_BYTES, MAX_PAGE_BYTES, MAX_TEXT_BYTES};
 use crate::model::Reason;
 
 /// How much of the client's own text an error repeats.
 const MAX_SHOWN_CHARACTERS: usize = 60;
 
-/// A refusal. Each is for the client to correct, and none passes by retrying.
+/// A refusal. The client must correct the request, because a retry would fail in the same way.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum QueryError {
     /// Lines and columns count characters, from 1.
@@ -56,12 +54,12 @@ impl QueryError {
     }
 
     pub(super) fn syntax(text: &str, offset: usize, problem: impl Into<String>) -> Self {
-        let (line, column) = place(text, offset);
+        let (line, column) = line_and_column(text, offset);
         Self::Syntax { line, column, problem: problem.into() }
     }
 
     pub(super) fn unsupported(text: &str, offset: usize, feature: impl Into<String>) -> Self {
-        let (line, column) = place(text, offset);
+        let (line, column) = line_and_column(text, offset);
         Self::Unsupported { line, column, feature: feature.into() }
     }
 
@@ -78,7 +76,7 @@ pub(super) fn excerpt(text: &str) -> String {
     }
 }
 
-fn place(text: &str, offset: usize) -> (usize, usize) {
+fn line_and_column(text: &str, offset: usize) -> (usize, usize) {
     let before = text.get(..offset).unwrap_or(text);
     let line = before.matches('\n').count() + 1;
     let in_line = before.chars().rev().take_while(|last| *last != '\n');

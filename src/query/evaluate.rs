@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 use super::budget::Budget;
 use super::syntax::{Expression, Operator, Step, Term};
 use super::value::{self, Value, View};
-use super::{Query, QueryError, function, like};
+use super::{QueryError, function, like};
 use crate::model::json::{self, Number};
 
 /// What any operator costs, beside the bytes of its operands.
@@ -27,19 +27,12 @@ pub struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    pub fn of_item(query: &'a Query, now_millis: i64, item: &'a str) -> Self {
-        Self {
-            budget: Budget::default(),
-            parameters: &query.parameters,
-            now_millis,
-            item,
-            members: OnceCell::new(),
-            slots: &[],
-        }
+    pub fn of_item(parameters: &'a [String], now_millis: i64, item: &'a str) -> Self {
+        Self { budget: Budget::default(), parameters, now_millis, item, members: OnceCell::new(), slots: &[] }
     }
 
-    pub fn of_group(query: &'a Query, now_millis: i64, slots: &'a [Value<'static>]) -> Self {
-        let empty = Self::of_item(query, now_millis, "{}");
+    pub fn of_group(parameters: &'a [String], now_millis: i64, slots: &'a [Value<'static>]) -> Self {
+        let empty = Self::of_item(parameters, now_millis, "{}");
         Self { slots, ..empty }
     }
 
@@ -51,15 +44,15 @@ impl<'a> Scope<'a> {
             (first, steps) => (self.term(first)?, steps),
         };
         for step in steps {
-            self.pay_for(&value)?;
+            self.charge_for(&value)?;
             value = self.apply(value, step)?;
         }
-        self.pay_for(&value)?;
+        self.charge_for(&value)?;
         Ok(value)
     }
 
-    /// Pays for reading a value once, which is all that most of its users do.
-    fn pay_for(&self, value: &Value<'_>) -> Result<(), QueryError> {
+    /// Charges the budget for one read of a value. An operator that does more charges the rest itself.
+    fn charge_for(&self, value: &Value<'_>) -> Result<(), QueryError> {
         let bytes = value.as_deref().map_or(0, str::len);
         self.budget.work(STEPS_PER_OPERATOR + bytes)
     }

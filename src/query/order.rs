@@ -9,7 +9,6 @@ use sha2::{Digest, Sha256};
 
 use super::QueryError;
 use super::budget::Budget;
-use super::value::View;
 use crate::model::json::{self, Composite, Number, Reader};
 
 /// How much of an `ORDER BY` value decides its order. The rest only tells values apart, so that a
@@ -94,13 +93,13 @@ fn write_value(reader: &mut Reader<'_>, output: &mut Vec<u8>) {
 }
 
 fn write_scalar(json: &str, output: &mut Vec<u8>) {
-    match View::of(Some(json)) {
-        View::Null => output.push(Tag::Null as u8),
-        View::Bool(false) => output.push(Tag::False as u8),
-        View::Bool(true) => output.push(Tag::True as u8),
-        View::Number(number) => write_number(number, output),
-        View::String(string) => write_string(&string, output),
-        View::Undefined | View::Array(_) | View::Object(_) => output.push(Tag::Undefined as u8),
+    match json {
+        "null" => output.push(Tag::Null as u8),
+        "false" => output.push(Tag::False as u8),
+        "true" => output.push(Tag::True as u8),
+        _ if let Some(string) = json::unquote(json) => write_string(&string, output),
+        _ if let Some(number) = Number::parse(json) => write_number(number, output),
+        _ => output.push(Tag::Undefined as u8),
     }
 }
 

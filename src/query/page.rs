@@ -5,15 +5,13 @@ use std::ops::ControlFlow;
 use serde::{Deserialize, Serialize};
 
 use super::QueryError;
+use super::limits::MAX_PAGE_BYTES;
 use super::syntax::Statement;
 
-/// The most bytes in the rows and the resume data of a page: 3.5 MiB.
-pub const MAX_PAGE_BYTES: usize = 7 << 19;
-
-/// More than a reply needs to frame one row.
+/// An upper bound on the bytes that a reply needs to frame one row.
 const ROW_OVERHEAD_BYTES: usize = 8;
 
-/// More than a [`Progress`] takes beside its position.
+/// An upper bound on the encoded size of a [`Progress`], without its position.
 const PROGRESS_OVERHEAD_BYTES: usize = 64;
 
 /// Part of a query's result.
@@ -25,16 +23,16 @@ pub struct Page {
     pub resume: Option<Vec<u8>>,
 }
 
-/// All that one page tells the next.
+/// The state that a page token carries from one page to the next.
 #[derive(Debug, Serialize, Deserialize)]
 struct Progress {
-    /// The time of the first page, so that filters and sort keys that read it hold still.
+    /// The time of the first page, so that filters and sort keys that read it agree on every page.
     now_millis: i64,
     /// What is left of `OFFSET`.
     to_skip: u64,
     /// What is left of `TOP` or `LIMIT`.
     to_return: Option<u64>,
-    /// Everything up to and including this has been dealt with.
+    /// Everything up to and including this has been returned or skipped.
     position: Option<Vec<u8>>,
 }
 

@@ -12,19 +12,20 @@
 //! | sorted `GROUP BY` | sort keys, the group's identity | every group     |
 //!
 //! Only a plain query continues its scan. The others scan everything for each page, and keep what
-//! comes next after the last position. `DISTINCT` that sorts by something it does not select places
+//! comes next after the last position. `DISTINCT` that sorts by something it does not select orders
 //! a row by its lowest sort key, and has to hold every row to learn that.
 
 use std::ops::ControlFlow;
 
 use super::aggregate::Group;
 use super::evaluate::Scope;
-use super::page::{MAX_PAGE_BYTES, Page, Pager};
+use super::limits::{MAX_MEMORY_BYTES, MAX_PAGE_BYTES};
+use super::page::{Page, Pager};
 use super::syntax::Statement;
-use super::window::{MAX_MEMORY_BYTES, Weigh, Window};
+use super::window::{Weigh, Window};
 use super::{Query, QueryError, order, value};
 
-/// One page of a query, in the making.
+/// The execution of a query for one page.
 #[derive(Debug)]
 pub struct Run {
     query: Query,
@@ -34,13 +35,16 @@ pub struct Run {
     scan_after: Option<Vec<u8>>,
 }
 
+impl Query {
+    /// Begins a page of at most `page_size` rows. `resume` is [`Page::resume`] of the page before,
+    /// and need not be trusted.
+    pub fn start(self, page_size: usize, resume: Option<&[u8]>, now_millis: i64) -> Result<Run, QueryError> {
+        Run::new(self, page_size, resume, now_millis)
+    }
+}
+
 impl Run {
-    pub(super) fn new(
-        query: Query,
-        page_size: usize,
-        resume: Option<&[u8]>,
-        now_millis: i64,
-    ) -> Result<Self, QueryError> {
+    fn new(query: Query, page_size: usize, resume: Option<&[u8]>, now_millis: i64) -> Result<Self, QueryError> {
         let statement = &query.statement;
         let pager = Pager::new(statement, page_size, resume, now_millis)?;
         let sorts = statement.distinct || !statement.order_by.is_empty();
@@ -99,7 +103,7 @@ impl Run {
             has_more = groups.has_dropped();
             for (identity, group) in groups {
                 let values = group.finish(slots);
-                let scope = Scope::of_group(query, pager.now_millis(), &values);
+                let scope = Scope::of_group(&query.parameters, pager.now_millis(), &values);
                 match &mut self.sorter {
                     Some(sorter) => sorter.add(&query.statement, &scope, &identity)?,
                     None => {
@@ -125,7 +129,7 @@ impl Run {
 
     fn take(&mut self, key: &[u8], json: &str) -> Result<ControlFlow<()>, QueryError> {
         let statement = &self.query.statement;
-        let item = Scope::of_item(&self.query, self.pager.now_millis(), json);
+        let item = Scope::of_item(&self.query.parameters, self.pager.now_millis(), json);
         let matches = match &statement.filter {
             Some(filter) => value::truth(&item.evaluate(filter)?) == Some(true),
             None => true,
@@ -160,11 +164,11 @@ struct Sorter {
     /// The next rows, by position.
     rows: Window<String>,
     /// Every distinct row by its identity, where equal rows can differ in their sort keys.
-    unplaced: Option<Window<Unplaced>>,
+    distinct_rows: Option<Window<DistinctRow>>,
 }
 
 #[derive(Debug)]
-struct Unplaced {
+struct DistinctRow {
     lowest_position: Vec<u8>,
     row: String,
 }
@@ -175,7 +179,7 @@ impl Weigh for String {
     }
 }
 
-impl Weigh for Unplaced {
+impl Weigh for DistinctRow {
     fn bytes(&self) -> usize {
         self.lowest_position.capacity() + self.row.bytes()
     }
@@ -190,7 +194,7 @@ impl Sorter {
         };
         Self {
             rows: Window::lowest(pager.position(), pager.demand(), max_bytes),
-            unplaced: (statement.distinct && !statement.sorts_by_selected()).then(Window::complete),
+            distinct_rows: (statement.distinct && !statement.sorts_by_selected()).then(Window::complete),
         }
     }
 
@@ -214,10 +218,10 @@ impl Sorter {
         if statement.distinct {
             let identity = order::identity(Some(&row), &scope.budget)?;
             position.extend(&identity);
-            if let Some(unplaced) = &mut self.unplaced {
-                return unplaced.update(identity, |known| match known {
+            if let Some(distinct_rows) = &mut self.distinct_rows {
+                return distinct_rows.update(identity, |known| match known {
                     Some(known) if known.lowest_position <= position => Ok(known),
-                    _ => Ok(Unplaced { lowest_position: position, row: row.into_owned() }),
+                    _ => Ok(DistinctRow { lowest_position: position, row: row.into_owned() }),
                 });
             }
         }
@@ -226,7 +230,7 @@ impl Sorter {
     }
 
     fn finish(mut self) -> Result<Window<String>, QueryError> {
-        for (_, entry) in self.unplaced.into_iter().flatten() {
+        for (_, entry) in self.distinct_rows.into_iter().flatten() {
             self.rows.update(entry.lowest_position, |_| Ok(entry.row))?;
         }
         Ok(self.rows)

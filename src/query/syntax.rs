@@ -4,7 +4,6 @@
 //! far. `c.a * 2 + 1 > 9` is the item and four steps. Paths and chains of any length are thus flat,
 //! and only true nesting, which the parser limits, makes anything recurse.
 
-use super::aggregate::Aggregate;
 use super::function::Function;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -54,7 +53,7 @@ pub enum Term {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     pub operator: Operator,
-    /// Those beside the value so far: none for `NOT`, one for `+`, two for `BETWEEN`.
+    /// The operands other than the value so far: none for `NOT`, one for `+`, two for `BETWEEN`.
     pub operands: Vec<Expression>,
 }
 
@@ -84,6 +83,30 @@ pub enum Operator {
     Or,
     Coalesce,
     Conditional,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Aggregate {
+    Count,
+    Sum,
+    Average,
+    Minimum,
+    Maximum,
+    /// The value of a `GROUP BY` expression, as the group's first item has it.
+    First,
+}
+
+impl Aggregate {
+    pub fn named(name: &str) -> Option<Self> {
+        match name.to_ascii_uppercase().as_str() {
+            "COUNT" => Some(Self::Count),
+            "SUM" => Some(Self::Sum),
+            "AVG" => Some(Self::Average),
+            "MIN" => Some(Self::Minimum),
+            "MAX" => Some(Self::Maximum),
+            _ => None,
+        }
+    }
 }
 
 impl From<Term> for Expression {

@@ -7,9 +7,7 @@
 use std::collections::{BTreeMap, btree_map};
 
 use super::QueryError;
-
-/// The most memory in what a query sorts or groups.
-pub const MAX_MEMORY_BYTES: usize = 64 << 20;
+use super::limits::MAX_MEMORY_BYTES;
 
 /// Roughly what the map and the allocator add to an entry.
 const ENTRY_OVERHEAD_BYTES: usize = 128;

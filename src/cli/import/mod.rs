@@ -34,11 +34,11 @@ use crate::{
     proto::*,
 };
 
-/// The items that are read and not yet written.
+/// The most bytes of items that have been read and not yet written.
 const HELD_BYTES: usize = 8 << 20;
 /// A request ends with the item that takes it past this.
 const REQUEST_BYTES: usize = 1 << 20;
-/// Waiting for more than one write's worth of the budget makes for fewer, fuller requests.
+/// A throttled import waits at least this long, so that the budget refills for more than one write.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -56,7 +56,7 @@ type Checked = (Position, Result<Write, String>);
 
 struct Write {
     document: Document,
-    _room: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 struct Import {
@@ -126,12 +126,12 @@ impl Arguments {
 
 fn read_ahead(input: Box<dyn Read + Send>, path: PartitionKeyPath) -> mpsc::Receiver<Result<Option<Checked>>> {
     let (sender, receiver) = mpsc::channel(2 * limits::BULK_OPERATIONS);
-    let (runtime, room) = (Handle::current(), Arc::new(Semaphore::new(HELD_BYTES)));
+    let (runtime, memory) = (Handle::current(), Arc::new(Semaphore::new(HELD_BYTES)));
     let check = move |Record { position, json }| {
         let write = json.and_then(|json| {
             let document = Document::parse(&json, &path).map_err(|error| error.to_string())?;
-            let room = runtime.block_on(room.clone().acquire_many_owned(document.body.0.len() as u32));
-            Ok(Write { document, _room: room.map_err(|error| error.to_string())? })
+            let permit = runtime.block_on(memory.clone().acquire_many_owned(document.body.0.len() as u32));
+            Ok(Write { document, _permit: permit.map_err(|error| error.to_string())? })
         });
         (position, write)
     };
@@ -149,7 +149,7 @@ fn read_ahead(input: Box<dyn Read + Send>, path: PartitionKeyPath) -> mpsc::Rece
 }
 
 impl Import {
-    /// Only an admin may ask for it. For others, records with the same id count as one key, which
+    /// Only an admin may read the path. For others, records with the same id count as one key, which
     /// keeps their order too, in smaller requests. The server checks the real key either way.
     async fn partition_key_path(&self) -> Result<PartitionKeyPath> {
         let (connection, request) = (&self.connection, GetContainerRequest { container: self.container.clone() });
@@ -158,7 +158,7 @@ impl Import {
     }
 
     async fn all(&mut self, mut records: mpsc::Receiver<Result<Option<Checked>>>) -> Result<()> {
-        // How the input ended. What came before an error is still written.
+        // A read error is held here until the records before it have been written.
         let mut end = None;
         loop {
             while end.is_none()
@@ -179,20 +179,20 @@ impl Import {
     }
 
     async fn write_some(&mut self) -> Result<()> {
-        let places = self.choose();
-        let operation = |place: &usize| {
-            let json = self.queue[*place].1.document.body.text()?.to_owned();
+        let indexes = self.choose();
+        let operation = |index: &usize| {
+            let json = self.queue[*index].1.document.body.text()?.to_owned();
             Ok(Operation { r#type: self.operation.into(), json, ..Default::default() })
         };
-        let results = self.send(places.iter().map(operation).collect::<Result<_>>()?).await?;
+        let results = self.send(indexes.iter().map(operation).collect::<Result<_>>()?).await?;
 
-        let (mut settled, mut pause, mut fault) = (vec![false; self.queue.len()], None, None);
-        for (place, result) in places.into_iter().zip(results) {
+        let (mut finished, mut pause, mut fault) = (vec![false; self.queue.len()], None, None);
+        for (index, result) in indexes.into_iter().zip(results) {
             match result.error.map(|error| (Code::from(error.code), error)) {
                 None => self.imported_count += 1,
-                Some((Code::InvalidArgument, error)) => self.reject(self.queue[place].0, &error.message),
+                Some((Code::InvalidArgument, error)) => self.reject(self.queue[index].0, &error.message),
                 Some((Code::AlreadyExists, _)) => {
-                    let (position, write) = &self.queue[place];
+                    let (position, write) = &self.queue[index];
                     let id = quote(write.document.key.id());
                     self.reject(*position, &format!("an item with the id {id} exists; --upsert overwrites it"));
                 }
@@ -205,11 +205,11 @@ impl Import {
                     continue;
                 }
             }
-            settled[place] = true;
-            self.bar.set_position(self.bar.position().max(self.queue[place].0.offset));
+            finished[index] = true;
+            self.bar.set_position(self.bar.position().max(self.queue[index].0.offset));
         }
-        let (queued, mut settled) = (self.queue.len(), settled.into_iter());
-        self.queue.retain(|_| settled.next() != Some(true));
+        let (queued, mut finished) = (self.queue.len(), finished.into_iter());
+        self.queue.retain(|_| finished.next() != Some(true));
         fault.map_or(Ok(()), Err)?;
 
         let wanted = if pause.is_some() { queued - self.queue.len() } else { self.request_size };
@@ -222,17 +222,17 @@ impl Import {
         Ok(())
     }
 
-    /// The places in the queue of the next request's writes: the first for each key.
+    /// The indexes in the queue of the next request's writes: the first for each key.
     fn choose(&self) -> Vec<usize> {
         let (mut keys, mut bytes) = (HashSet::new(), 0);
         let documents = self.queue.iter().map(|(_, write)| &write.document).enumerate();
         let fitting =
             documents.filter(|(_, document)| keys.insert(document.key.as_bytes())).take_while(|(_, document)| {
-                let has_room = bytes < REQUEST_BYTES;
+                let has_permit = bytes < REQUEST_BYTES;
                 bytes += document.body.0.len();
-                has_room
+                has_permit
             });
-        fitting.take(self.request_size).map(|(place, _)| place).collect()
+        fitting.take(self.request_size).map(|(index, _)| index).collect()
     }
 
     async fn send(&self, operations: Vec<Operation>) -> Result<Vec<BulkResult>> {

@@ -1,7 +1,7 @@
 //! Cutting a stream of JSON into records, in bounded memory.
 //!
 //! The input is any run of objects, arrays of objects, and Cosmos DB's `{"Documents": [...]}`
-//! wrappers, so JSON Lines is one case of it. The JSON parser finds where a sound record ends. Only
+//! wrappers, so JSON Lines is one case of it. The JSON parser finds where a well-formed record ends. Only
 //! after a broken one does the layout count: see [`Records::skip_broken`].
 
 use std::{
@@ -14,10 +14,10 @@ use serde::de::IgnoredAny;
 
 use crate::model::json::{self, Composite, Reader};
 
-/// Room for the largest item, pretty-printed.
+/// The longest record, which allows for the largest item when it is pretty-printed.
 const RECORD_BYTES: usize = 16 << 20;
 const CHUNK_BYTES: usize = 64 << 10;
-/// A wrapper's array starts within this.
+/// A wrapper's array must start within this many bytes.
 const WRAPPER_BYTES: usize = 1 << 10;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -102,7 +102,7 @@ impl<R: Read> Records<R> {
                         _ => continue,
                     }
                 }
-                // Files that were joined together have one each.
+                // Concatenated files may each start with a byte-order mark.
                 _ if self.unread().starts_with(BYTE_ORDER_MARK) => {
                     self.start += BYTE_ORDER_MARK.len();
                     continue;
@@ -131,7 +131,7 @@ impl<R: Read> Records<R> {
             let mut values = serde_json::Deserializer::from_slice(self.unread()).into_iter::<IgnoredAny>();
             let Some(Err(error)) = values.next() else { return Ok(Ok(values.byte_offset())) };
             let held = self.unread().len();
-            // A number that the buffer cuts is called invalid, and not unfinished.
+            // The parser reports a number that the buffer's end cuts short as invalid, not as unfinished.
             let is_cut = error.is_eof() || self.unread().last().is_some_and(|last| b"+-.eE".contains(last));
             if is_cut && held >= RECORD_BYTES {
                 return Ok(Err("the record is over 16 MiB, and an item's limit is 2 MiB".to_owned()));
@@ -168,7 +168,7 @@ impl<R: Read> Records<R> {
     }
 
     /// The length of `{"_rid": "...", "Documents": [`, if that comes next. `whole` is the length of
-    /// the object, if it is sound and not too long to hold: with an `id` it is an item.
+    /// the object, if it is well-formed and not too long to hold: with an `id` it is an item.
     fn wrapper_opening(&self, whole: Option<usize>) -> Option<usize> {
         let head = &self.unread()[..whole.unwrap_or(self.unread().len()).min(WRAPPER_BYTES)];
         let mut reader = Reader::new(head.utf8_chunks().next().filter(|_| self.within == Within::Nothing)?.valid());

@@ -2,20 +2,20 @@
 //!
 //! Every recursion passes through [`above`], which counts it.
 
+use std::collections::HashSet;
+
 use winnow::combinator::separated;
 use winnow::prelude::*;
 
-use super::{
-    Input, Parsed, accept, advance, expect, invalid, is_name, object, parameter, peek, required, token, unexpected,
-    unsupported,
+use super::input::{
+    Input, Parsed, accept, advance, expect, invalid, is_name, parameter, peek, required, token, unexpected, unsupported,
 };
 use crate::model::json;
 use crate::query::QueryError;
-use crate::query::aggregate::Aggregate;
 use crate::query::error::excerpt;
 use crate::query::function::Function;
 use crate::query::lexer::{Kind, Token};
-use crate::query::syntax::{Expression, Operator, Term};
+use crate::query::syntax::{Aggregate, Expression, Operator, Term};
 
 /// The deepest nesting of brackets, calls and operands.
 const MAX_NESTING: usize = 128;
@@ -219,6 +219,17 @@ fn member<'a>(input: &mut Input<'a>) -> Parsed<(&'a Token<'a>, String, Expressio
     advance(input)?;
     expect(input, ":")?;
     Ok((start, name, expression(input)?))
+}
+
+/// Makes an object from members, each with its first token, its quoted name and its value.
+pub(super) fn object(input: &Input<'_>, members: Vec<(&Token<'_>, String, Expression)>) -> Parsed<Term> {
+    let mut names = HashSet::new();
+    if let Some((start, name, _)) = members.iter().find(|(_, name, _)| !names.insert(name)) {
+        let problem = format!("the name {} is used twice; rename one", excerpt(name));
+        return Err(invalid(input, start, &problem));
+    }
+    let members = members.into_iter().map(|(_, name, value)| (name, value));
+    Ok(Term::Object(members.collect()))
 }
 
 fn call(input: &mut Input<'_>) -> Parsed<Term> {

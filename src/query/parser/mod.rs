@@ -4,71 +4,27 @@
 //! ([`Failure::Declined`]) or is committed, and then an error is final and points at its cause.
 
 mod expression;
+mod input;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use winnow::combinator::{opt, preceded, separated};
-use winnow::error::ParserError;
 use winnow::prelude::*;
 use winnow::stream::{Stateful, TokenSlice};
-use winnow::token::any;
 
 use super::QueryError;
 use super::error::excerpt;
-use super::lexer::{self, Kind, Token};
+use super::lexer::{self, Kind};
 use super::syntax::{Expression, Operator, SortKey, Statement, Term};
 use crate::model::json::{self, Number};
-use expression::expression;
+use expression::{expression, object};
+use input::{
+    Failure, Input, Parsed, State, accept, advance, expect, invalid, name, parameter, peek, required, token,
+    unexpected, unsupported,
+};
 
 /// The most expressions in `ORDER BY`, and in `GROUP BY`.
 const MAX_KEYS: usize = 32;
-
-/// Words that cannot be a name, except after a dot or in an object literal.
-const RESERVED: &str = "AND AS ASC BETWEEN BY CASE DESC DISTINCT ESCAPE EXISTS FALSE FROM GROUP \
-    HAVING IN IS JOIN LIKE LIMIT NOT NULL OFFSET OR ORDER SELECT TOP TRUE UNDEFINED UNION VALUE \
-    WHERE";
-
-type Input<'a> = Stateful<TokenSlice<'a, Token<'a>>, State<'a>>;
-type Parsed<T> = Result<T, Failure>;
-
-#[derive(Debug)]
-struct State<'a> {
-    text: &'a str,
-    parameter_names: &'a HashMap<&'a str, usize>,
-    parameter_values: &'a [String],
-    depth: usize,
-    allows_aggregates: bool,
-    /// Names used for the item, which can be checked only once `FROM` has been read.
-    references: Vec<&'a Token<'a>>,
-}
-
-#[derive(Debug)]
-enum Failure {
-    Declined,
-    Refused(Box<QueryError>),
-}
-
-impl From<QueryError> for Failure {
-    fn from(error: QueryError) -> Self {
-        Self::Refused(Box::new(error))
-    }
-}
-
-impl<'a> ParserError<Input<'a>> for Failure {
-    type Inner = Self;
-
-    fn from_input(_: &Input<'a>) -> Self {
-        Self::Declined
-    }
-
-    fn is_backtrack(&self) -> bool {
-        matches!(self, Self::Declined)
-    }
-
-    fn into_inner(self) -> Result<Self, Self> {
-        Ok(self)
-    }
-}
 
 pub fn parse(
     text: &str,
@@ -165,17 +121,6 @@ fn projection(input: &mut Input<'_>) -> Parsed<Expression> {
     object(input, columns).map(Expression::from)
 }
 
-/// Makes an object from members, each with its first token, its quoted name and its value.
-fn object(input: &Input<'_>, members: Vec<(&Token<'_>, String, Expression)>) -> Parsed<Term> {
-    let mut names = HashSet::new();
-    if let Some((start, name, _)) = members.iter().find(|(_, name, _)| !names.insert(name)) {
-        let problem = format!("the name {} is used twice; rename one", excerpt(name));
-        return Err(invalid(input, start, &problem));
-    }
-    let members = members.into_iter().map(|(_, name, value)| (name, value));
-    Ok(Term::Object(members.collect()))
-}
-
 /// Reads what follows `FROM`, and returns the name that stands for the item.
 fn source<'a>(input: &mut Input<'a>) -> Parsed<&'a str> {
     let start = peek(input);
@@ -252,77 +197,4 @@ fn count(input: &mut Input<'_>) -> Parsed<u64> {
     };
     advance(input)?;
     Ok(count)
-}
-
-fn parameter(input: &Input<'_>, token: &Token<'_>) -> Parsed<usize> {
-    let index = input.state.parameter_names.get(token.text).copied();
-    let problem = "has no value; add it to the parameters";
-    index.ok_or_else(|| QueryError::parameter(token.text, problem).into())
-}
-
-fn name<'a>(input: &mut Input<'a>) -> Parsed<&'a str> {
-    let name = any.verify(|token: &Token<'_>| is_name(token));
-    name.map(|token: &Token<'a>| token.text).parse_next(input)
-}
-
-fn is_name(token: &Token<'_>) -> bool {
-    token.kind == Kind::Word && !RESERVED.split(' ').any(|word| token.is(word))
-}
-
-/// Parses one symbol or keyword.
-fn token<'a>(text: &'static str) -> impl Parser<Input<'a>, &'a Token<'a>, Failure> {
-    any.verify(move |token: &Token<'_>| token.is(text))
-}
-
-fn peek<'a>(input: &Input<'a>) -> &'a Token<'a> {
-    static END: Token<'static> = Token { kind: Kind::End, text: "", offset: usize::MAX };
-    input.peek_token().unwrap_or(&END)
-}
-
-fn advance<'a>(input: &mut Input<'a>) -> Parsed<&'a Token<'a>> {
-    any.parse_next(input)
-}
-
-fn accept(input: &mut Input<'_>, text: &'static str) -> bool {
-    matches!(opt(token(text)).parse_next(input), Ok(Some(_)))
-}
-
-fn expect(input: &mut Input<'_>, text: &'static str) -> Parsed<()> {
-    required(input, token(text).void(), text)
-}
-
-/// Runs a parser that may not decline.
-fn required<'a, T>(input: &mut Input<'a>, parser: impl Parser<Input<'a>, T, Failure>, expected: &str) -> Parsed<T> {
-    let parsed = opt(parser).parse_next(input)?;
-    parsed.ok_or_else(|| unexpected(input, expected).into())
-}
-
-/// Refuses the next token: by naming the feature that it starts, or else as a syntax error.
-fn unexpected(input: &Input<'_>, expected: &str) -> QueryError {
-    let (text, next) = (input.state.text, peek(input));
-    let feature = match next.text.to_ascii_uppercase().as_str() {
-        "INNER" | "LEFT" | "RIGHT" | "CROSS" => "JOIN".to_owned(),
-        "SELECT" => "a subquery".to_owned(),
-        "EXISTS" => "an EXISTS subquery".to_owned(),
-        "IS" => "IS, as opposed to IS_NULL() and IS_DEFINED(),".to_owned(),
-        word @ ("JOIN" | "HAVING" | "UNION" | "CASE") => word.to_owned(),
-        symbol @ ("&" | "|" | "^" | "~" | "<<" | ">>") => format!("the bitwise operator {symbol}"),
-        _ => {
-            let found = match next.kind {
-                Kind::End => "the end of the query".to_owned(),
-                _ => excerpt(next.text),
-            };
-            let problem = format!("expected {expected}, found {found}");
-            return QueryError::syntax(text, next.offset, problem);
-        }
-    };
-    QueryError::unsupported(text, next.offset, feature)
-}
-
-fn invalid(input: &Input<'_>, at: &Token<'_>, problem: &str) -> Failure {
-    QueryError::syntax(input.state.text, at.offset, problem).into()
-}
-
-fn unsupported(input: &Input<'_>, at: &Token<'_>, feature: &str) -> Failure {
-    QueryError::unsupported(input.state.text, at.offset, feature).into()
 }

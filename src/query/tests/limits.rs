@@ -1,6 +1,6 @@
 use super::super::budget::Budget;
-use super::super::page::MAX_PAGE_BYTES;
-use super::super::{MAX_TEXT_BYTES, like};
+use super::super::like;
+use super::super::limits::{MAX_PAGE_BYTES, MAX_TEXT_BYTES};
 use super::{QueryError, joined, pages, parse, rows, store};
 
 const MEBIBYTE: usize = 1 << 20;
