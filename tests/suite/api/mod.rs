@@ -3,8 +3,11 @@
 mod access;
 mod batches;
 mod bulk;
+mod compression;
 mod containers;
+mod elements;
 mod expired;
+mod health;
 mod items;
 mod limits;
 mod metrics;

@@ -2,13 +2,20 @@
 //!
 //! The ignored tests need a tool, root, or a minute or two. `.ci/run` runs them.
 
+mod connections;
 mod damage;
 #[cfg(target_os = "linux")]
 mod disk;
+#[cfg(target_os = "linux")]
+mod failed_disk;
+mod fairness;
 mod fixtures;
 mod kill;
+mod lanes;
 mod overload;
 mod serve;
+#[cfg(target_os = "linux")]
+mod slow_disk;
 mod space;
 
 use std::{

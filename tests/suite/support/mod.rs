@@ -3,6 +3,7 @@
 mod client;
 mod node;
 mod process;
+mod raw;
 
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ pub use self::{
     client::Client,
     node::{Node, new_database},
     process::{Process, lapsedb},
+    raw::{RawCall, RawClient, fetch, frame, framed},
 };
 
 /// How long a test waits for something that should happen at once. It only ends a failing test.
