@@ -19,7 +19,7 @@ pub struct Options {
     /// Runs to take the median of
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=100))]
     pub runs: u32,
-    /// The length of each throughput or idle run
+    /// The length of each throughput, idle or isolation run
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u64).range(1..=600))]
     pub seconds: u64,
     /// Seconds to wait for events after the last deadline
@@ -119,4 +119,6 @@ pub enum Row {
     Idle,
     /// Lag and memory with 10,000 containers, stalled subscribers and a flood of large writes
     Overload,
+    /// Overload by one greedy client at a time: memory, and what another container's client sees
+    Isolation,
 }

@@ -1,11 +1,13 @@
 //! Collects figures, and presents them as a table and a plot.
 
+mod isolation;
 mod metric;
 mod plot;
 mod table;
 
 use std::collections::BTreeMap;
 
+pub use isolation::CaseFigures;
 pub use metric::Metric;
 
 use crate::{
@@ -16,6 +18,7 @@ use crate::{
 #[derive(Default)]
 pub struct Report {
     cells: BTreeMap<(Metric, System), Cell>,
+    cases: Vec<CaseFigures>,
 }
 
 /// All that is known of one metric on one system.
@@ -62,9 +65,17 @@ impl Report {
         self.cell(metric, system).shortfall = Some(reason);
     }
 
+    /// Adds one case of the isolation row.
+    pub fn record_case(&mut self, figures: CaseFigures) {
+        eprint!("{}: {}", System::Lapsedb, figures.line());
+        self.cases.push(figures);
+    }
+
     /// The results in Markdown.
     pub fn table(&self, options: &Options) -> String {
-        table::render(self, options)
+        let main = (self.cases.is_empty() || !self.cells.is_empty()).then(|| table::render(self, options));
+        let cases = (!self.cases.is_empty()).then(|| isolation::render(&self.cases, options));
+        main.into_iter().chain(cases).collect::<Vec<_>>().join("\n")
     }
 
     /// The lag distributions in SVG, if any were measured.

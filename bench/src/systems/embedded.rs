@@ -3,22 +3,31 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
 use super::lapsedb::{Client, Node, RESIDENT};
 use crate::{
     options::Row,
     process,
     report::Metric,
-    work::{Trial, throughput},
+    work::{Trial, isolation::CASES, throughput},
 };
 
 /// Writes before each SIGKILL, so that the start has a log to replay.
 const WRITES_BEFORE_CRASH: Duration = Duration::from_secs(1);
 
 pub async fn run(mut trial: Trial<'_>) -> Result<()> {
-    on_new_node(&mut trial, measure).await?;
+    let needs_residents = |row: Row| !matches!(row, Row::Overload | Row::Isolation);
+    if Row::value_variants().iter().any(|&row| needs_residents(row) && trial.options.has_row(row)) {
+        on_new_node(&mut trial, measure).await?;
+    }
     if trial.options.has_row(Row::Overload) {
         on_new_node(&mut trial, async |trial, node| trial.overload(node).await).await?;
+    }
+    if trial.options.has_row(Row::Isolation) {
+        for case in &CASES {
+            on_new_node(&mut trial, async |trial, node| trial.isolation(case, node).await).await?;
+        }
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ use crate::{
     options::{Options, Row, System},
     process,
     report::Report,
-    work::{Trial, bounded},
+    work::{Trial, bounded, isolation},
 };
 
 /// The systems that were asked for and take one of the rows asked for. It fails now, and not
@@ -44,7 +44,10 @@ pub async fn run(system: System, options: &Options, report: &mut Report) -> Resu
     let trial = Trial { options, report, system, items: options.items };
     // Long steps have limits of their own. This one catches a hang between them.
     let run_limit = trial.whole_store_limit() + options.run_length() * 10;
-    let limit = run_limit * (options.runs + 1) + Duration::from_secs(options.lag_wait);
+    let mut limit = run_limit * (options.runs + 1) + Duration::from_secs(options.lag_wait);
+    if system == System::Lapsedb && options.has_row(Row::Isolation) {
+        limit += isolation::case_limit(options) * isolation::CASES.len() as u32;
+    }
     bounded("the whole trial", limit, async {
         match system {
             System::Lapsedb => embedded::run(trial).await,
