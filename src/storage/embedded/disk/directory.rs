@@ -14,7 +14,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::folder::replace;
+use super::folder::replace_file;
 use crate::model::{Error, Reason, Result};
 
 const FORMAT: u32 = 1;
@@ -59,17 +59,8 @@ impl Directory {
         self.path.join("engine")
     }
 
-    pub fn high_water(&self) -> Result<u64> {
-        let text = fs::read_to_string(self.path.join("high-water"))
-            .map_err(|error| Error::damaged(format!("its file high-water cannot be read: {error}")))?;
-        let position = text.split(' ').next().and_then(|number| number.parse().ok());
-        position
-            .filter(|position| mark(*position) == text)
-            .ok_or_else(|| Error::damaged("its file high-water fails its checksum"))
-    }
-
     pub fn set_high_water(&self, position: u64) -> io::Result<()> {
-        replace(&self.path, "high-water", mark(position).as_bytes())
+        replace_file(&self.path, "high-water", mark(position).as_bytes())
     }
 
     fn check_format(&self, format: &[u8]) -> Result<()> {
@@ -96,7 +87,7 @@ impl Directory {
 
     fn finish(&self) -> io::Result<()> {
         self.set_high_water(0)?;
-        replace(&self.path, "format", format!("lapsedb {FORMAT}\n").as_bytes())?;
+        replace_file(&self.path, "format", format!("lapsedb {FORMAT}\n").as_bytes())?;
         File::open(self.path.join(".."))?.sync_all()
     }
 }
@@ -106,6 +97,15 @@ impl Drop for Directory {
     fn drop(&mut self) {
         let _ = self.lock.unlock();
     }
+}
+
+pub fn high_water(directory: &Path) -> Result<u64> {
+    let text = fs::read_to_string(directory.join("high-water"))
+        .map_err(|error| Error::damaged(format!("its file high-water cannot be read: {error}")))?;
+    let position = text.split(' ').next().and_then(|number| number.parse().ok());
+    position
+        .filter(|position| mark(*position) == text)
+        .ok_or_else(|| Error::damaged("its file high-water fails its checksum"))
 }
 
 /// A directory with no format file must be empty, or a store whose creation was cut short.

@@ -47,7 +47,11 @@ impl Folder {
     }
 
     pub fn open(&self, name: Name) -> Result<File> {
-        File::options().read(true).write(true).open(self.path(name)).map_err(read_error(name))
+        File::open(self.path(name)).map_err(read_error(name))
+    }
+
+    pub fn open_to_write(&self, name: Name) -> io::Result<File> {
+        File::options().read(true).write(true).open(self.path(name))
     }
 
     /// Makes an empty file whose name is durable.
@@ -83,7 +87,7 @@ impl Folder {
 }
 
 /// Gives a file new contents, atomically and durably.
-pub fn replace(folder: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
+pub fn replace_file(folder: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
     let draft = folder.join(format!("{name}.new"));
     let mut file = File::create(&draft)?;
     file.write_all(contents)?;

@@ -23,6 +23,11 @@ struct Manifest {
 }
 
 impl Manifest {
+    fn of(version: &Version) -> Self {
+        let runs = version.runs.iter().filter_map(|run| Some(run.file()?.1)).collect();
+        Self { runs, segments: version.segments.iter().map(|segment| segment.start).collect() }
+    }
+
     fn load(folder: &Folder) -> Result<Self> {
         let bytes = fs::read(folder.path(Name::Manifest)).map_err(read_error(Name::Manifest))?;
         match bytes.split_last_chunk() {
@@ -36,7 +41,7 @@ impl Manifest {
     fn save(&self, folder: &Folder) -> Result<()> {
         let mut bytes = postcard::to_stdvec(self).map_err(Error::internal)?;
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-        folder::replace(&folder.0, &Name::Manifest.to_string(), &bytes).map_err(write_error)
+        folder::replace_file(&folder.0, &Name::Manifest.to_string(), &bytes).map_err(write_error)
     }
 
     fn names(&self, name: Name) -> bool {
@@ -54,13 +59,11 @@ pub fn create(folder: &Folder) -> Result<()> {
 }
 
 pub fn save(folder: &Folder, version: &Version) -> Result<()> {
-    let runs = version.runs.iter().filter_map(|run| Some(run.file()?.1)).collect();
-    Manifest { runs, segments: version.segments.iter().map(|segment| segment.start).collect() }.save(folder)
+    Manifest::of(version).save(folder)
 }
 
-/// Opens the files and replays the log, which must reach `high_water`. What a crash left half done
-/// is cleared away only once all else is found whole, so a damaged store is left as it was.
-pub fn recover(folder: &Folder, high_water: u64, cache: Cache) -> Result<(Version, Segment)> {
+/// Opens the files and replays the log, which must reach `high_water`. It changes no file.
+pub fn read(folder: &Folder, high_water: u64, cache: Cache) -> Result<Version> {
     let mut manifest = Manifest::load(folder)?;
     let present = folder.list().map_err(read_error(Name::Manifest))?;
     for name in &present {
@@ -92,13 +95,23 @@ pub fn recover(folder: &Folder, high_water: u64, cache: Cache) -> Result<(Versio
         return Err(lost(last, end, high_water));
     }
 
-    // The last record may be torn, or whole and not yet synced, and so may the newest names.
-    last.file.set_len(end - last.start).and_then(|()| last.file.sync_all()).map_err(write_error)?;
-    folder.sync().map_err(write_error)?;
-    present.into_iter().filter(|name| !manifest.names(*name)).try_for_each(|name| folder.remove(name))?;
-    let last = last.clone();
     version.runs.append(&mut recent);
-    Ok((version, last))
+    Ok(version)
+}
+
+/// Reads the store, and returns it with its last segment, open for writing. What a crash left half
+/// done is cleared away only once all else is found whole, so a damaged store is left as it was.
+pub fn recover(folder: &Folder, high_water: u64, cache: Cache) -> Result<(Version, Segment)> {
+    let version = read(folder, high_water, cache)?;
+    let start = version.segments.last().map_or(0, |last| last.start);
+    let file = folder.open_to_write(Name::Segment(start)).map_err(write_error)?;
+    // The last record may be torn, or whole and not yet synced, and so may the newest names.
+    file.set_len(version.log_end() - start).and_then(|()| file.sync_all()).map_err(write_error)?;
+    folder.sync().map_err(write_error)?;
+    let manifest = Manifest::of(&version);
+    let present = folder.list().map_err(write_error)?;
+    present.into_iter().filter(|name| !manifest.names(*name)).try_for_each(|name| folder.remove(name))?;
+    Ok((version, Segment { start, file: Arc::new(file) }))
 }
 
 fn add(recent: &mut Vec<Arc<Run>>, run: Run) -> Result<()> {

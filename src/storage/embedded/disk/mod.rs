@@ -34,6 +34,8 @@ use std::{
 
 use parking_lot::{Mutex, MutexGuard};
 
+#[allow(unused_imports, reason = "for migrations")]
+pub use self::folder::replace_file;
 use self::{
     cleaner::TOLERATED_WASTE_BYTES,
     directory::Directory,
@@ -69,10 +71,8 @@ pub struct Disk {
 impl Disk {
     pub fn open(path: &Path) -> Result<Self> {
         let directory = Directory::open(path, |engine| manifest::create(&Folder(engine.to_owned())))?;
-        let (folder, high_water) = (Folder(directory.engine()), directory.high_water()?);
-        let cache =
-            Cache::with_weighter((MEMORY_BYTES / TYPICAL_BLOCK_BYTES) as usize, SMALLEST_CACHE_BYTES, BlockWeight);
-        let (version, segment) = manifest::recover(&folder, high_water, cache)?;
+        let (folder, high_water) = (Folder(directory.engine()), directory::high_water(path)?);
+        let (version, segment) = manifest::recover(&folder, high_water, new_cache())?;
         let tail = Tail::new(segment, version.log_end(), segment_bytes(&folder));
         let mut disk = Self {
             tree: Arc::new(Tree::new(folder, version)),
@@ -211,6 +211,17 @@ impl Drop for Disk {
         self.tree.fail(Error::shutting_down());
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
+}
+
+/// Reads the engine of a data directory as a start would find it, also after a crash. It takes no
+/// lock, ignores the `format` file and changes no file, so the caller must keep writers away.
+#[allow(dead_code, reason = "for migrations")]
+pub fn read_only(path: &Path) -> Result<Arc<dyn View>> {
+    Ok(Arc::new(manifest::read(&Folder(path.join("engine")), directory::high_water(path)?, new_cache())?))
+}
+
+fn new_cache() -> Cache {
+    Cache::with_weighter((MEMORY_BYTES / TYPICAL_BLOCK_BYTES) as usize, SMALLEST_CACHE_BYTES, BlockWeight)
 }
 
 fn segment_bytes(folder: &Folder) -> u64 {

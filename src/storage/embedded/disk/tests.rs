@@ -247,6 +247,26 @@ fn a_commit_that_is_torn_anywhere_is_lost_whole_and_alone() {
 }
 
 #[test]
+fn reading_alone_sees_what_a_start_would_and_changes_no_file() {
+    let store = TempDir::new().unwrap();
+    let disk = Disk::open(store.path()).unwrap();
+    commit(&disk, 0);
+    disk.tree.flush().unwrap();
+    commit(&disk, 1);
+    let expected = contents(&*disk.view()).unwrap();
+    commit(&disk, 2);
+    // The directory stays locked, its last commit is torn, and it holds an unfinished run.
+    cut(&disk.tree.folder.path(Name::Segment(0)), disk.tail.lock().end - 1);
+    fs::write(disk.tree.folder.path(Name::Run(9)), "unfinished").unwrap();
+    fs::write(store.path().join("format"), "anything").unwrap();
+
+    let all_bytes = || files(store.path()).into_iter().map(|path| (fs::read(&path).unwrap(), path)).collect::<Vec<_>>();
+    let before = all_bytes();
+    assert!(contents(&*read_only(store.path()).unwrap()).unwrap() == expected);
+    assert!(all_bytes() == before);
+}
+
+#[test]
 fn a_crash_before_or_after_the_manifest_is_replaced_loses_nothing() {
     let store = TempDir::new().unwrap();
     let disk = Disk::open(store.path()).unwrap();
