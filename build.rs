@@ -19,5 +19,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .bytes(".lapsedb.v1.BackupResponse.data")
         .compile_fds(compiler.file_descriptor_set())?;
+
+    // Users have their own stubs for health, so it is not among the API's files.
+    println!("cargo::rerun-if-changed=src/grpc/health.proto");
+    let mut health = protox::Compiler::new(["src/grpc"])?;
+    health.include_source_info(true).open_files(["health.proto"])?;
+    fs::write(out.join("health.bin"), health.encode_file_descriptor_set())?;
+    tonic_prost_build::configure().build_client(false).build_server(false).compile_fds(health.file_descriptor_set())?;
     Ok(())
 }

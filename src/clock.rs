@@ -6,6 +6,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::watch;
 
 use crate::model::Reading;
@@ -26,7 +27,6 @@ enum Source {
 }
 
 struct System {
-    origin: Instant,
     /// The last reading of another machine's wall clock, which then stands in for this one's.
     remote: Mutex<Option<Reading>>,
 }
@@ -34,7 +34,7 @@ struct System {
 impl Clock {
     /// The machine's clock.
     pub fn system() -> Self {
-        Self(Source::System(Arc::new(System { origin: Instant::now(), remote: Mutex::new(None) })))
+        Self(Source::System(Arc::new(System { remote: Mutex::new(None) })))
     }
 
     pub(crate) fn manual(&self) -> Option<&ManualClock> {
@@ -51,7 +51,7 @@ impl Clock {
                 let remote = *system.remote.lock();
                 // The wall comes first: a delay between the two then makes it look early, not late.
                 let local = since_epoch(SystemTime::now());
-                let monotonic = system.origin.elapsed();
+                let monotonic = since_boot();
                 let wall = remote.map_or(local, |last| last.wall + monotonic.saturating_sub(last.monotonic));
                 Reading { wall, monotonic }
             }
@@ -64,7 +64,7 @@ impl Clock {
     pub(crate) fn follow(&self, wall: SystemTime, asked: Instant) {
         let Source::System(system) = &self.0 else { return };
         let mut remote = system.remote.lock();
-        let (wall, monotonic) = (since_epoch(wall), system.origin.elapsed());
+        let (wall, monotonic) = (since_epoch(wall), since_boot());
         let expected = remote.map(|last| last.wall + monotonic.saturating_sub(last.monotonic));
         if expected.is_none_or(|expected| !(wall..=wall + asked.elapsed()).contains(&expected)) {
             *remote = Some(Reading { wall, monotonic });
@@ -144,6 +144,16 @@ impl From<ManualClock> for Clock {
     }
 }
 
+/// A monotonic clock that runs on while the machine is suspended. `Instant` stands still then, and
+/// the wall clock would seem to have stepped forward at every wake-up.
+fn since_boot() -> Duration {
+    #[cfg(target_os = "linux")]
+    let clock = ClockId::Boottime;
+    #[cfg(not(target_os = "linux"))]
+    let clock = ClockId::Monotonic;
+    clock_gettime(clock).try_into().unwrap_or_default()
+}
+
 fn since_epoch(time: SystemTime) -> Duration {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
 }
@@ -151,6 +161,16 @@ fn since_epoch(time: SystemTime) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The kernel's uptime counts suspension. In a time namespace it can differ from `Instant` as it does
+    /// after one: `unshare --time --boottime 3600 cargo test uptime`.
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn monotonic_time_is_the_uptime() {
+        let uptime = || std::fs::read_to_string("/proc/uptime").unwrap().split(' ').next().unwrap().parse::<f64>();
+        let (before, read, after) = (uptime().unwrap(), Clock::system().read().monotonic, uptime().unwrap());
+        assert!((before..after + 0.02).contains(&read.as_secs_f64()), "{before} {read:?} {after}");
+    }
 
     #[test]
     fn another_machines_steps_are_followed_and_its_slow_answers_are_not() {

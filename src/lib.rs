@@ -28,17 +28,22 @@
 //! # }
 //! ```
 
-// Imports point one way: cli, server, console -> grpc -> store -> storage. All may use the rest.
+// Imports point one way: cli, server, console, grpc, service, store, migrate, storage. All may use the rest.
 mod access;
 #[doc(hidden)]
 pub mod cli;
 mod clock;
 mod console;
 mod grpc;
+mod migrate;
 mod model;
 pub mod proto;
 mod query;
+mod quota;
 mod server;
+mod service;
+#[cfg(test)]
+mod simulation;
 mod storage;
 mod store;
 mod tls;

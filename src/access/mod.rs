@@ -1,37 +1,20 @@
 //! Who may do what: bearer tokens, their roles, and the containers that they are limited to.
 
 mod file;
+mod role;
 
-use std::{collections::HashMap, fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
-use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-pub use self::file::{Entry, TokenFile};
+pub use self::{
+    file::{Entry, TokenFile},
+    role::Role,
+};
 use crate::model::{Error, Name, Reason, Result, quote};
 
 const RELOAD_INTERVAL: Duration = Duration::from_millis(250);
-
-/// No role implies another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    /// Get, list and query items
-    Read,
-    /// Create, change and delete items
-    Write,
-    /// Watch, pull and acknowledge expirations
-    Subscribe,
-    /// Manage containers, their TTL and their subscriptions
-    Admin,
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
 
 /// The bearer of a valid token, or anyone at all on a server without tokens.
 #[derive(Clone)]
@@ -43,6 +26,17 @@ struct Grant {
 }
 
 impl Caller {
+    /// One who has no role, for a call that needs none.
+    pub fn nobody() -> Self {
+        let entry = Entry {
+            name: "(no token)".to_owned(),
+            sha256: String::new(),
+            roles: Vec::new(),
+            containers: Some(Vec::new()),
+        };
+        Self(Some(Arc::new(Grant { entry, revoked: CancellationToken::new() })))
+    }
+
     /// For the log.
     pub fn name(&self) -> &str {
         self.0.as_ref().map_or("(no token)", |grant| &grant.entry.name)
@@ -138,8 +132,8 @@ impl Tokens {
                 other => other.map_err(|error| error.to_string()),
             };
             // An editor may be half way through saving, so only what is read twice counts.
-            let settled = seen.replace(bytes.clone()).as_ref() == Some(&bytes);
-            if !settled || applied.replace(bytes.clone()).as_ref() == Some(&bytes) {
+            let is_stable = seen.replace(bytes.clone()).as_ref() == Some(&bytes);
+            if !is_stable || applied.replace(bytes.clone()).as_ref() == Some(&bytes) {
                 continue;
             }
             match bytes {

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     clock::Clock,
     proto::BackupRequest,
-    store::backup::{self, Contents},
+    store::restore::{self, Contents, Options},
 };
 
 #[derive(clap::Args)]
@@ -43,6 +43,12 @@ pub struct Restore {
     /// Turn every container's TTL off as of the backup's time, which keeps those items
     #[arg(long)]
     ttl_off: bool,
+    /// Go ahead even if the clock is more than 30 days past the backup
+    #[arg(long)]
+    accept_clock: bool,
+    /// If the backup's time is ahead of the clock, move it back, so that each item keeps the life it had left
+    #[arg(long)]
+    shed_lead: bool,
     /// Only check the file, and say what it holds
     #[arg(long)]
     dry_run: bool,
@@ -83,6 +89,12 @@ impl Restore {
         if self.dry_run {
             return summarize(output, "The backup is sound, and holds", contents);
         }
+        let (clock, options) = (
+            Clock::system(),
+            Options { ttl_off: self.ttl_off, accept_clock: self.accept_clock, shed_lead: self.shed_lead },
+        );
+        // By this machine's clock, before anything is made. A database's own clock is checked once it is open.
+        options.check_clock(&clock, contents.time)?;
         if contents.due_count > 0 && !self.force && !self.ttl_off {
             return Err(Exit::Refused.because(format!(
                 "{} would expire at once, having come due since the backup of {}; pass --force to allow that, \
@@ -91,8 +103,8 @@ impl Restore {
                 time(contents),
             )));
         }
-        let storage = self.location.backend().open(&Clock::system())?;
-        backup::restore(&*storage, from_the_start("Restoring", &file)?, self.ttl_off)?;
+        let storage = self.location.backend().open(&clock)?;
+        restore::restore(&*storage, &clock, from_the_start("Restoring", &file)?, options)?;
         summarize(
             output,
             "Restored",
@@ -102,7 +114,7 @@ impl Restore {
 }
 
 fn inspect(file: &File) -> Result<Contents> {
-    Ok(backup::inspect(from_the_start("Checking", file)?, SystemTime::now().into())?)
+    Ok(restore::inspect(from_the_start("Checking", file)?, SystemTime::now().into())?)
 }
 
 fn from_the_start(doing: &'static str, mut file: &File) -> Result<impl Read> {

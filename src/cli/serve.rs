@@ -76,6 +76,10 @@ pub struct Arguments {
     #[arg(long, env = "LAPSEDB_PLAINTEXT", value_parser = BoolishValueParser::new())]
     plaintext: bool,
 
+    /// Start even if the clock is more than 30 days past the last commit; what came due meanwhile expires
+    #[arg(long, env = "LAPSEDB_ACCEPT_CLOCK", value_parser = BoolishValueParser::new())]
+    accept_clock: bool,
+
     /// Keep a throwaway store in memory, on a clock that only TestClockService moves
     #[arg(long, env = "LAPSEDB_TEST_CLOCK", value_parser = BoolishValueParser::new())]
     test_clock: bool,
@@ -139,6 +143,7 @@ fn config(arguments: Arguments) -> Result<Config> {
         (arguments.listen, arguments.admin_listen, arguments.http_listen);
     config.tls = tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key, client_authority });
     (config.tokens, config.plaintext) = (arguments.tokens, arguments.plaintext);
+    config.accept_clock = arguments.accept_clock;
     Ok(config)
 }
 

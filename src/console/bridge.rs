@@ -3,118 +3,66 @@
 //! The descriptors drive the translation, so no method is named here. A stream of replies comes
 //! back as one JSON object to a line: `{"result": ...}`, and `{"error": ...}` last if it fails.
 
-use std::{
-    convert::Infallible,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
+    Extension,
     body::{Body, HttpBody},
     extract::{Path, Request, State},
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use http::{HeaderMap, header};
 use prost::Message;
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, MethodDescriptor, SerializeOptions};
-use serde::{Serialize, Serializer};
-use tokio::sync::Semaphore;
-use tonic::{
-    Status,
-    client::Grpc,
-    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
-    metadata::MetadataMap,
-};
+use prost_reflect::{DynamicMessage, MessageDescriptor, SerializeOptions};
 
 use super::failure::Failure;
 use crate::{
-    grpc::{Api, Planes, outbox::Connection},
+    grpc::{MOST_ELEMENTS, Method, PREFIX_BYTES, Planes, Requests},
     model::{Error, Reason, Result},
-    proto,
+    service::{Call, Connection, Origin, Reply, Service},
 };
 
 /// Room for the API's 4 MiB, with the escapes that JSON adds.
 const BODY_BYTES: usize = 8 << 20;
-/// For all the bodies that are still arriving. Once translated, a request is the API's to count.
-const ARRIVING_BYTES: usize = 64 << 20;
+/// Each of the API's elements is an object with a few members.
+const MOST_VALUES: usize = 4 * MOST_ELEMENTS;
 const ARRIVAL_TIME: Duration = Duration::from_secs(60);
 
-#[derive(Clone)]
-pub struct Bridge {
-    api: Api,
-    planes: Planes,
-    arriving: Arc<Semaphore>,
-}
-
-impl Bridge {
-    pub fn new(api: Api, planes: Planes) -> Self {
-        Self { api, planes, arriving: Arc::new(Semaphore::new(ARRIVING_BYTES)) }
-    }
-
-    async fn read(&self, body: Body, input: MessageDescriptor) -> Result<DynamicMessage> {
-        let unread = |why: &dyn std::fmt::Display| {
-            let message = format!("the body must be at most 8 MiB, and arrive within a minute: {why}");
-            Error::new(Reason::UnreadableBody, message)
-        };
-        let bytes = body.size_hint().upper().unwrap_or(BODY_BYTES as u64);
-        if bytes > BODY_BYTES as u64 {
-            return Err(unread(&format_args!("it has {bytes} bytes")));
-        }
-        let room = self.arriving.try_acquire_many(bytes as u32);
-        let _room = room.map_err(|_| Error::overloaded("too many requests are arriving"))?;
-        let text = tokio::time::timeout(ARRIVAL_TIME, axum::body::to_bytes(body, BODY_BYTES)).await;
-        let text = text.map_err(|error| unread(&error))?.map_err(|error| unread(&error))?;
-
-        let mut json = serde_json::Deserializer::from_slice(&text);
-        DynamicMessage::deserialize(input.clone(), &mut json)
-            .and_then(|message| json.end().map(|()| message))
-            .map_err(|error| Error::new(Reason::InvalidRequest, format!("the body is no {}: {error}", input.name())))
-    }
-}
-
 pub async fn call(
-    State(bridge): State<Bridge>,
-    Path((service, method)): Path<(String, String)>,
+    State((service, planes)): State<(Service, Planes)>,
+    Path((service_name, method_name)): Path<(String, String)>,
+    Extension(connection): Extension<Arc<Connection>>,
     request: Request,
 ) -> Result<Response, Failure> {
     let (parts, body) = request.into_parts();
     require_json(&parts.headers)?;
-    // The API decides for itself. This only spares buffering a stranger's body.
-    bridge.api.tokens().authenticate(&parts.headers)?;
-    let (method, path) = find(&service, &method).ok_or_else(|| Status::unimplemented("there is no such method"))?;
-    let message = bridge.read(body, method.input()).await?;
-
-    let connection = parts.extensions.get::<Arc<Connection>>().cloned();
-    let counted = move |json: Vec<u8>| match connection.as_ref().and_then(|connection| connection.hold(json.len())) {
-        Some(held) => held.attach(json.into()),
-        None => Bytes::from(json),
+    let method = Method::find(&format!("/{service_name}/{method_name}"), planes)?;
+    let origin = Origin { method: method.name, headers: Some(&parts.headers), connection, timeout: None };
+    let answer = async |call: Call| {
+        let request = read(&call, body, method.descriptor.input()).await?;
+        method
+            .answer(call, Requests::One(request))
+            .await?
+            .then(move |reply| std::future::ready(write(&reply, method)))
+            .await
     };
-    let token = parts.headers.get(header::AUTHORIZATION).map(|token| (header::AUTHORIZATION, token.clone()));
-    let metadata = MetadataMap::from_headers(token.into_iter().collect());
-    let (request, codec) = (tonic::Request::from_parts(metadata, parts.extensions, message), Dynamic(method.output()));
-    let mut client = Grpc::new(tower::service_fn(move |request| {
-        let Bridge { api, planes, .. } = bridge.clone();
-        async move { Ok::<_, Infallible>(api.call(planes, request).await) }
-    }));
-
-    if !method.is_server_streaming() {
-        let reply = client.unary(request, path, codec).await?.into_inner();
-        let json = serde_json::to_vec(&Reply(reply)).map_err(internal)?;
-        return Ok(([(header::CONTENT_TYPE, "application/json")], counted(json)).into_response());
-    }
-    let lines = client.server_streaming(request, path, codec).await?.into_inner().map(move |reply| {
-        let mut line = match reply {
-            Ok(reply) => serde_json::to_vec(&Line { result: Reply(reply) }),
-            Err(status) => serde_json::to_vec(&Failure::from(status).json()),
-        }?;
-        line.push(b'\n');
-        Ok::<_, serde_json::Error>(counted(line))
-    });
-    // The second header stops nginx from holding lines back.
-    let headers = [("content-type", "application/x-ndjson"), ("x-accel-buffering", "no")];
-    Ok((headers, Body::from_stream(lines)).into_response())
+    Ok(match service.serve(origin, answer).await? {
+        Reply::One(pieces) => {
+            let body = Body::from_stream(stream::iter(pieces.map(Ok::<_, Infallible>)));
+            ([(header::CONTENT_TYPE, "application/json")], body).into_response()
+        }
+        Reply::Many(replies) => {
+            let lines = replies.flat_map(|reply| match reply {
+                Ok(pieces) => stream::iter(pieces).left_stream(),
+                Err(error) => stream::iter([format!("{}\n", Failure(error).json()).into()]).right_stream(),
+            });
+            // The second header stops nginx from holding lines back.
+            let headers = [("content-type", "application/x-ndjson"), ("x-accel-buffering", "no")];
+            (headers, Body::from_stream(lines.map(Ok::<_, Infallible>))).into_response()
+        }
+    })
 }
 
 /// Another site's page cannot send this type without asking first, and is never told yes.
@@ -126,64 +74,56 @@ fn require_json(headers: &HeaderMap) -> Result<()> {
     Err(Error::new(Reason::NotJson, "the content type must be application/json"))
 }
 
-fn find(service: &str, method: &str) -> Option<(MethodDescriptor, http::uri::PathAndQuery)> {
-    static POOL: LazyLock<DescriptorPool> =
-        LazyLock::new(|| DescriptorPool::decode(proto::DESCRIPTORS).expect("the build script made the descriptors"));
-    let found = POOL.get_service_by_name(service)?.methods().find(|each| each.name() == method)?;
-    Some((found, format!("/{service}/{method}").parse().ok()?))
-}
-
-fn internal(error: impl ToString) -> Status {
-    Status::internal(error.to_string())
-}
-
-/// A message with its zeros and empty lists written out, so that only optional fields can be absent.
-struct Reply(DynamicMessage);
-
-#[derive(Serialize)]
-struct Line {
-    result: Reply,
-}
-
-impl Serialize for Reply {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.serialize_with_options(serializer, &SerializeOptions::new().skip_default_fields(false))
+/// Reads a body of JSON, and returns the encoded message.
+async fn read(call: &Call, body: Body, input: MessageDescriptor) -> Result<Bytes> {
+    let unread = |why: &dyn std::fmt::Display| {
+        let message = format!("the body must be at most 8 MiB, and arrive within a minute: {why}");
+        Error::new(Reason::UnreadableBody, message)
+    };
+    let bytes = body.size_hint().upper().unwrap_or(BODY_BYTES as u64);
+    if bytes > BODY_BYTES as u64 {
+        return Err(unread(&format_args!("it has {bytes} bytes")));
     }
-}
-
-/// Sends any message, and receives those of one type.
-#[derive(Clone)]
-struct Dynamic(MessageDescriptor);
-
-impl Codec for Dynamic {
-    type Encode = DynamicMessage;
-    type Decode = DynamicMessage;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        self.clone()
+    let _arriving = call.expect_bytes(bytes as usize)?;
+    let text = tokio::time::timeout(ARRIVAL_TIME, axum::body::to_bytes(body, BODY_BYTES)).await;
+    let text = text.map_err(|error| unread(&error))?.map_err(|error| unread(&error))?;
+    if count_values(&text) > MOST_VALUES {
+        return Err(Error::new(
+            Reason::RequestTooLarge,
+            format!("a request must have at most {MOST_VALUES} JSON values"),
+        ));
     }
 
-    fn decoder(&mut self) -> Self {
-        self.clone()
-    }
+    let mut json = serde_json::Deserializer::from_slice(&text);
+    let message =
+        DynamicMessage::deserialize(input.clone(), &mut json).and_then(|message| json.end().map(|()| message));
+    let invalid = |error| Error::new(Reason::InvalidRequest, format!("the body is no {}: {error}", input.name()));
+    Ok(message.map_err(invalid)?.encode_to_vec().into())
 }
 
-impl Encoder for Dynamic {
-    type Item = DynamicMessage;
-    type Error = Status;
-
-    fn encode(&mut self, message: DynamicMessage, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        message.encode(buffer).map_err(internal)
+/// A parsed value takes far more memory than its text, so they are counted first. Each follows a comma
+/// or an opening bracket that is not inside a string.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ => {}
+        }
     }
+    count
 }
 
-impl Decoder for Dynamic {
-    type Item = DynamicMessage;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<DynamicMessage>, Status> {
-        DynamicMessage::decode(self.0.clone(), buffer).map(Some).map_err(internal)
-    }
+/// A reply with its zeros and empty lists written out, so that only optional fields can be absent.
+fn write(framed: &[u8], method: &Method) -> Result<Bytes> {
+    let message =
+        DynamicMessage::decode(method.descriptor.output(), &framed[PREFIX_BYTES..]).map_err(Error::internal)?;
+    let (before, after) = if method.descriptor.is_server_streaming() { (r#"{"result":"#, "}\n") } else { ("", "") };
+    let mut json = Vec::from(before);
+    let options = SerializeOptions::new().skip_default_fields(false);
+    message.serialize_with_options(&mut serde_json::Serializer::new(&mut json), &options).map_err(Error::internal)?;
+    json.extend(after.as_bytes());
+    Ok(json.into())
 }

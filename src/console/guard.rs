@@ -15,8 +15,8 @@ use http::{HeaderValue, header, uri::Authority};
 
 use super::failure::Failure;
 use crate::{
-    grpc::Api,
     model::{Error, Reason, Result},
+    service::Service,
 };
 
 /// With no trusted type to be had, the browser itself refuses to turn any text into markup.
@@ -33,8 +33,8 @@ const HEADERS: [(&str, &str); 6] = [
     ("x-content-type-options", "nosniff"),
 ];
 
-pub async fn guard(State(api): State<Api>, request: Request, next: Next) -> Response {
-    let mut response = match check(&request, api.tokens().are_required()) {
+pub async fn guard(State(service): State<Service>, request: Request, next: Next) -> Response {
+    let mut response = match check(&request, service.tokens().are_required()) {
         Ok(()) => next.run(request).await,
         Err(error) => Failure::from(error).into_response(),
     };

@@ -1,7 +1,7 @@
 //! What is served on the HTTP address: the console's files, the API as JSON, and `/metrics`.
 //!
 //! The console is a client like any other. Its page calls the API through the [`bridge`], which
-//! only translates, so tokens, roles, planes and every rule stay with [`Api`]. The [`guard`] keeps
+//! only translates, so tokens, roles and every rule stay with the [`Service`]. The [`guard`] keeps
 //! other sites' pages away from all of it.
 
 mod bridge;
@@ -17,8 +17,7 @@ use axum::{
 };
 use http::{HeaderMap, StatusCode, header};
 
-use self::bridge::Bridge;
-use crate::grpc::{Api, Planes};
+use crate::{grpc::Planes, service::Service};
 
 /// Each file's path, content type and text.
 macro_rules! assets {
@@ -37,21 +36,22 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
         "settings.js" "subscriptions.js";
 };
 
-pub fn router(api: Api, planes: Planes) -> Router {
+/// Each request needs its `Arc<service::Connection>` as an extension.
+pub fn router(service: Service, planes: Planes) -> Router {
     let mut router = Router::new()
-        .route("/metrics", get(metrics).with_state(api.clone()))
-        .route("/api/{service}/{method}", post(bridge::call).with_state(Bridge::new(api.clone(), planes)));
+        .route("/metrics", get(metrics).with_state(service.clone()))
+        .route("/api/{service}/{method}", post(bridge::call).with_state((service.clone(), planes)));
     for &(path, content_type, text) in ASSETS.iter().chain([&PAGE]) {
         router = router.route(path, get(([(header::CONTENT_TYPE, content_type)], text)));
     }
-    router.layer(middleware::from_fn_with_state(api, guard::guard))
+    router.layer(middleware::from_fn_with_state(service, guard::guard))
 }
 
 /// Any token will do, even one with no role. It sees only the containers that it may use.
-async fn metrics(State(api): State<Api>, headers: HeaderMap) -> Response {
+async fn metrics(State(service): State<Service>, headers: HeaderMap) -> Response {
     const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    match api.tokens().authenticate(&headers) {
-        Ok(caller) => ([(header::CONTENT_TYPE, OPEN_METRICS)], api.metrics(&caller).await).into_response(),
+    match service.tokens().authenticate(&headers) {
+        Ok(caller) => ([(header::CONTENT_TYPE, OPEN_METRICS)], service.metrics(&caller).await).into_response(),
         Err(error) => {
             (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], error.to_string()).into_response()
         }
@@ -69,16 +69,17 @@ mod tests {
     /// A server has these planes only on an address other than loopback, which no test opens.
     #[tokio::test]
     async fn the_control_plane_is_absent_where_only_data_is_served() {
-        let store = Store::start(Box::new(Embedded::in_memory().unwrap()), Clock::system()).unwrap();
-        let api = Api::new(store.clone(), Tokens::load(None).unwrap(), Default::default()).unwrap();
+        let store = Store::start(Box::new(Embedded::in_memory().unwrap()), Clock::system(), false).unwrap();
+        let service = Service::new(store.clone(), Tokens::load(None).unwrap(), Default::default());
         for (method, status) in [
             ("AdminService/CreateContainer", StatusCode::NOT_IMPLEMENTED),
             ("ItemService/ListItems", StatusCode::NOT_FOUND),
         ] {
             let request = http::Request::post(format!("http://localhost/api/lapsedb.v1.{method}"))
                 .header(header::CONTENT_TYPE, "application/json")
+                .extension(service.connection(Default::default()))
                 .body(Body::from(r#"{"container":"c"}"#));
-            let response = router(api.clone(), Planes::Data).oneshot(request.unwrap()).await.unwrap();
+            let response = router(service.clone(), Planes::Data).oneshot(request.unwrap()).await.unwrap();
             assert_eq!(response.status(), status, "{method}");
         }
         store.abandon();

@@ -1,30 +1,22 @@
 //! Between the model's values and the API's messages.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::time::Duration;
 
 use prost_types::value::Kind;
 
 use crate::{
-    model::{
-        Address, Container, DeadlineSource, Expiration, Item, PartitionKey, Result, Timestamp, Ttl, checked_duration,
-        limits,
-    },
+    model::{Address, DeadlineSource, Expiration, Item, PartitionKey, Result, Settings, Timestamp, Ttl},
     proto,
 };
-
-pub const SETTING_RANGE: RangeInclusive<Duration> = Duration::from_secs(1)..=limits::DURATION;
 
 /// proto3 has no absent string.
 pub fn non_empty(text: String) -> Option<String> {
     (!text.is_empty()).then_some(text)
 }
 
-pub fn read_duration(
-    field: &str,
-    value: Option<prost_types::Duration>,
-    range: RangeInclusive<Duration>,
-) -> Result<Option<Duration>> {
-    value.map(|value| checked_duration(field, value.try_into().ok(), range)).transpose()
+/// A negative duration becomes the greatest, which is outside every range that the service allows.
+pub fn read_duration(value: Option<prost_types::Duration>) -> Option<Duration> {
+    value.map(|value| value.try_into().unwrap_or(Duration::MAX))
 }
 
 pub fn read_partition_key(value: Option<prost_types::Value>) -> Result<Option<PartitionKey>> {
@@ -76,7 +68,7 @@ pub fn item(item: Item) -> Result<proto::Item> {
         partition_key: Some(partition_key(item.header.key.partition_key())),
         json: item.json()?,
         etag: item.etag,
-        update_time: Some(timestamp(item.header.write_time)),
+        update_time: Some(timestamp(item.header.update_time)),
         expire_time: item.deadline.map(timestamp),
         deadline_source: source.into(),
     })
@@ -91,15 +83,15 @@ pub fn expiration(expiration: Expiration) -> Result<proto::Expiration> {
     })
 }
 
-pub fn container(container: &Container) -> proto::Container {
+pub fn container(settings: &Settings) -> proto::Container {
     proto::Container {
-        name: container.name.to_string(),
-        partition_key_path: container.partition_key_path.to_string(),
-        default_time_to_live: container.policy.default_ttl().map(Ttl::seconds),
-        request_units_per_second: Some(container.budget.throughput().per_second()),
-        key_only_events: Some(container.key_only_events),
-        event_retention: Some(duration(container.event_retention)),
-        etag: container.etag(),
-        create_time: Some(timestamp(container.create_time)),
+        name: settings.name.to_string(),
+        partition_key_path: settings.partition_key_path.to_string(),
+        default_time_to_live: settings.policy.default_ttl().map(Ttl::seconds),
+        request_units_per_second: Some(settings.throughput.per_second()),
+        key_only_events: Some(settings.key_only_events),
+        event_retention: Some(duration(settings.event_retention)),
+        etag: settings.etag(),
+        create_time: Some(timestamp(settings.create_time)),
     }
 }

@@ -1,165 +1,124 @@
 //! `ItemService`.
 
-use std::sync::Arc;
-
-use tonic::{Request, Response, Status, Streaming};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 
 use super::{
-    Services, bulk, convert, open, open_container,
+    convert::{self, non_empty, read_address, read_partition_key},
+    handler::Decoded,
     operation::{read_operation, read_patch},
-    paging::{self, Listing},
-    streaming::{Recipient, Replies},
 };
 use crate::{
-    access::{Caller, Role},
-    model::{
-        Action, Error, ItemKey, Name, Operation, Outcome, PartitionKey, Reason, RequestUnits, Result, Ttl, limits,
-    },
-    proto::{item_service_server::ItemService, *},
-    store::QueryRequest,
+    model::{Error, Outcome, Reason, RequestUnits, Result, Ttl},
+    proto::*,
+    service::{BulkReply, BulkRequest, Call, PageRequest, Write, WriteRequest},
 };
 
-type Reply<T> = Result<Response<T>, Status>;
-
-impl Services {
-    async fn write(&self, name: &Name, action: Action, etag: String) -> Result<Outcome> {
-        self.store.write(name, Operation { action, etag: convert::non_empty(etag) }).await
-    }
+fn conditional(write: Write, etag: String) -> WriteRequest {
+    WriteRequest { write, etag: non_empty(etag) }
 }
 
 fn written(outcome: Outcome) -> Result<(Option<Item>, f64)> {
     Ok((outcome.item.map(convert::item).transpose()?, outcome.charge.rounded()))
 }
 
-/// A patch's result shows more than its caller sent, so it is no way round the role `read`.
-fn readable(caller: &Caller, mut outcome: Outcome) -> Outcome {
-    if let Some(item) = outcome.item.as_mut().filter(|_| !caller.has(Role::Read)) {
-        item.body = Default::default();
-    }
-    outcome
+pub async fn create_item(call: Call, request: CreateItemRequest) -> Result<CreateItemResponse> {
+    let write = WriteRequest { write: Write::Create(request.json), etag: None };
+    let (item, request_charge) = written(call.writer(&request.container)?.write(write).await?)?;
+    Ok(CreateItemResponse { item, request_charge })
 }
 
-#[tonic::async_trait]
-impl ItemService for Arc<Services> {
-    type BulkWriteStream = Replies<BulkWriteResponse>;
+pub async fn replace_item(call: Call, request: ReplaceItemRequest) -> Result<ReplaceItemResponse> {
+    let write = conditional(Write::Replace(request.json), request.etag);
+    let (item, request_charge) = written(call.writer(&request.container)?.write(write).await?)?;
+    Ok(ReplaceItemResponse { item, request_charge })
+}
 
-    async fn create_item(&self, request: Request<CreateItemRequest>) -> Reply<CreateItemResponse> {
-        let (_, name, CreateItemRequest { json, .. }) = open_container(request, |request| &request.container)?;
-        let action = Action::Create(self.store.parse(&name, json).await?);
-        let (item, request_charge) = written(self.write(&name, action, String::new()).await?)?;
-        Ok(Response::new(CreateItemResponse { item, request_charge }))
-    }
+pub async fn upsert_item(call: Call, request: UpsertItemRequest) -> Result<UpsertItemResponse> {
+    let write = conditional(Write::Upsert(request.json), request.etag);
+    let (item, request_charge) = written(call.writer(&request.container)?.write(write).await?)?;
+    Ok(UpsertItemResponse { item, request_charge })
+}
 
-    async fn replace_item(&self, request: Request<ReplaceItemRequest>) -> Reply<ReplaceItemResponse> {
-        let (_, name, ReplaceItemRequest { json, etag, .. }) = open_container(request, |request| &request.container)?;
-        let action = Action::Replace(self.store.parse(&name, json).await?);
-        let (item, request_charge) = written(self.write(&name, action, etag).await?)?;
-        Ok(Response::new(ReplaceItemResponse { item, request_charge }))
-    }
+pub async fn get_item(call: Call, request: GetItemRequest) -> Result<GetItemResponse> {
+    let reader = call.reader(&request.container)?;
+    let (item, charge) = reader.get(&read_address(&request.id, request.partition_key)?).await?;
+    Ok(GetItemResponse { item: Some(convert::item(item)?), request_charge: charge.rounded() })
+}
 
-    async fn upsert_item(&self, request: Request<UpsertItemRequest>) -> Reply<UpsertItemResponse> {
-        let (_, name, UpsertItemRequest { json, etag, .. }) = open_container(request, |request| &request.container)?;
-        let action = Action::Upsert(self.store.parse(&name, json).await?);
-        let (item, request_charge) = written(self.write(&name, action, etag).await?)?;
-        Ok(Response::new(UpsertItemResponse { item, request_charge }))
-    }
+pub async fn delete_item(call: Call, request: DeleteItemRequest) -> Result<DeleteItemResponse> {
+    let writer = call.writer(&request.container)?;
+    let write = Write::Delete(read_address(&request.id, request.partition_key)?);
+    Ok(DeleteItemResponse { request_charge: writer.write(conditional(write, request.etag)).await?.charge.rounded() })
+}
 
-    async fn get_item(&self, request: Request<GetItemRequest>) -> Reply<GetItemResponse> {
-        let (_, name, request) = open_container(request, |request| &request.container)?;
-        let (item, charge) = self.store.get(&name, convert::read_address(&request.id, request.partition_key)?).await?;
-        Ok(Response::new(GetItemResponse { item: Some(convert::item(item)?), request_charge: charge.rounded() }))
-    }
+pub async fn touch_item(call: Call, request: TouchItemRequest) -> Result<TouchItemResponse> {
+    let writer = call.writer(&request.container)?;
+    let write = Write::Touch(read_address(&request.id, request.partition_key)?, request.ttl.map(Ttl::new).transpose()?);
+    let (item, request_charge) = written(writer.write(conditional(write, request.etag)).await?)?;
+    let Item { etag, expire_time, .. } = item.unwrap_or_default();
+    Ok(TouchItemResponse { etag, expire_time, request_charge })
+}
 
-    async fn delete_item(&self, request: Request<DeleteItemRequest>) -> Reply<DeleteItemResponse> {
-        let (_, name, request) = open_container(request, |request| &request.container)?;
-        let action = Action::Delete(convert::read_address(&request.id, request.partition_key)?);
-        let outcome = self.write(&name, action, request.etag).await?;
-        Ok(Response::new(DeleteItemResponse { request_charge: outcome.charge.rounded() }))
-    }
+pub async fn patch_item(call: Call, request: PatchItemRequest) -> Result<PatchItemResponse> {
+    let writer = call.writer(&request.container)?;
+    let write = Write::Patch(read_address(&request.id, request.partition_key)?, read_patch(request.operations)?);
+    let (item, request_charge) = written(writer.write(conditional(write, request.etag)).await?)?;
+    Ok(PatchItemResponse { item, request_charge })
+}
 
-    async fn touch_item(&self, request: Request<TouchItemRequest>) -> Reply<TouchItemResponse> {
-        let (_, name, request) = open_container(request, |request| &request.container)?;
-        let address = convert::read_address(&request.id, request.partition_key)?;
-        let action = Action::touch(address, request.ttl.map(Ttl::new).transpose()?)?;
-        let (item, request_charge) = written(self.write(&name, action, request.etag).await?)?;
-        let Item { etag, expire_time, .. } = item.unwrap_or_default();
-        Ok(Response::new(TouchItemResponse { etag, expire_time, request_charge }))
-    }
+pub async fn execute_batch(call: Call, request: ExecuteBatchRequest) -> Result<ExecuteBatchResponse> {
+    let writer = call.writer(&request.container)?;
+    let partition = read_partition_key(request.partition_key)?
+        .ok_or_else(|| Error::new(Reason::MissingPartitionKey, "a batch needs a partition_key"))?;
+    let writes = request.operations.into_iter().map(|operation| read_operation(operation, Some(&partition))).collect();
 
-    async fn patch_item(&self, request: Request<PatchItemRequest>) -> Reply<PatchItemResponse> {
-        let (caller, name, request) = open_container(request, |request| &request.container)?;
-        let address = convert::read_address(&request.id, request.partition_key)?;
-        let action = Action::Patch(address, read_patch(&caller, request.operations)?);
-        let (item, request_charge) = written(readable(&caller, self.write(&name, action, request.etag).await?))?;
-        Ok(Response::new(PatchItemResponse { item, request_charge }))
-    }
+    let outcomes = writer.batch(&partition, writes).await?;
+    let request_charge = outcomes.iter().map(|outcome| outcome.charge).sum::<RequestUnits>().rounded();
+    let result = |outcome| written(outcome).map(|(item, request_charge)| BatchResult { item, request_charge });
+    Ok(ExecuteBatchResponse { results: outcomes.into_iter().map(result).collect::<Result<_>>()?, request_charge })
+}
 
-    async fn execute_batch(&self, request: Request<ExecuteBatchRequest>) -> Reply<ExecuteBatchResponse> {
-        let (caller, name, request) = open_container(request, |request| &request.container)?;
-        let partition = convert::read_partition_key(request.partition_key)?
-            .ok_or_else(|| Error::new(Reason::MissingPartitionKey, "a batch needs a partition_key"))?;
-        if !(1..=limits::BATCH_OPERATIONS).contains(&request.operations.len()) {
-            let (limit, count) = (limits::BATCH_OPERATIONS, request.operations.len());
-            Err(Error::new(Reason::InvalidBatch, format!("a batch must have 1 to {limit} operations, not {count}")))?;
+pub fn bulk_write(
+    call: Call,
+    requests: Decoded<BulkWriteRequest>,
+) -> Result<impl Stream<Item = Result<BulkWriteResponse>>> {
+    let read = |(BulkWriteRequest { container, operations }, bytes)| {
+        let writes = operations.into_iter().map(|operation| read_operation(operation, None)).collect();
+        BulkRequest { container, writes, bytes }
+    };
+    let result = |(index, outcome): (u64, Result<Outcome>)| match outcome.map(|outcome| outcome.item) {
+        Ok(Some(item)) => {
+            BulkResult { index, etag: item.etag, expire_time: item.deadline.map(convert::timestamp), error: None }
         }
-        let path = self.store.partition_key_path(&name).await?;
-        let read = |(place, operation)| {
-            read_operation(&caller, operation, &path, Some(&partition)).map_err(|error| error.in_operation(place))
-        };
-        let operations = request.operations.into_iter().enumerate().map(read).collect::<Result<_>>()?;
+        other => BulkResult { index, error: other.err().map(Into::into), ..BulkResult::default() },
+    };
+    Ok(call.bulk_write(requests.map_ok(read).boxed())?.map_ok(move |BulkReply { first_index, outcomes, charge }| {
+        BulkWriteResponse {
+            results: (first_index..).zip(outcomes).map(result).collect(),
+            request_charge: charge.rounded(),
+        }
+    }))
+}
 
-        let outcomes = self.store.batch(&name, &partition, operations).await?;
-        let request_charge = outcomes.iter().map(|outcome| outcome.charge).sum::<RequestUnits>().rounded();
-        let result = |outcome| {
-            written(readable(&caller, outcome)).map(|(item, request_charge)| BatchResult { item, request_charge })
-        };
-        let results = outcomes.into_iter().map(result).collect::<Result<_>>()?;
-        Ok(Response::new(ExecuteBatchResponse { results, request_charge }))
-    }
+pub async fn list_items(call: Call, request: ListItemsRequest) -> Result<ListItemsResponse> {
+    let (reader, page) =
+        (call.reader(&request.container)?, PageRequest { size: request.page_size, token: request.page_token });
+    let page = reader.list(read_partition_key(request.partition_key)?, page).await?;
+    Ok(ListItemsResponse {
+        items: page.contents.into_iter().map(convert::item).collect::<Result<_>>()?,
+        next_page_token: page.next_token,
+        request_charge: page.charge.rounded(),
+    })
+}
 
-    async fn bulk_write(&self, request: Request<Streaming<BulkWriteRequest>>) -> Reply<Self::BulkWriteStream> {
-        let recipient = Recipient::of(&request);
-        let (caller, requests) = open(request)?;
-        Ok(Response::new(recipient.send(bulk::start(self.clone(), caller, requests)?)))
-    }
-
-    async fn list_items(&self, request: Request<ListItemsRequest>) -> Reply<ListItemsResponse> {
-        let (_, name, request) = open_container(request, |request| &request.container)?;
-        let partition = convert::read_partition_key(request.partition_key)?;
-        let prefix = partition.as_ref().map(PartitionKey::prefix).unwrap_or_default();
-        let listing = Listing::new([b"items", name.as_bytes(), &prefix]);
-        let after = listing.position(&request.page_token)?.map(|key| ItemKey::from_bytes(&key));
-
-        let page = self.store.list(&name, partition, after, paging::size("page_size", request.page_size)?).await?;
-        Ok(Response::new(ListItemsResponse {
-            items: page.items.into_iter().map(convert::item).collect::<Result<_>>()?,
-            next_page_token: listing.token(page.resume_after.as_ref().map(ItemKey::as_bytes)),
-            request_charge: page.charge.rounded(),
-        }))
-    }
-
-    async fn query_items(&self, request: Request<QueryItemsRequest>) -> Reply<QueryItemsResponse> {
-        let (caller, name, request) = open_container(request, |request| &request.container)?;
-        let partition = convert::read_partition_key(request.partition_key)?;
-        let prefix = partition.as_ref().map(PartitionKey::prefix).unwrap_or_default();
-        let mut parameters: Vec<_> = request.parameters.into_iter().map(|each| (each.name, each.json)).collect();
-        parameters.sort();
-        let values = parameters.iter().flat_map(|(name, json)| [name.as_bytes(), json.as_bytes()]);
-        let listing =
-            Listing::new([b"query", name.as_bytes(), &prefix, request.query.as_bytes()].into_iter().chain(values));
-
-        let query = QueryRequest {
-            text: request.query,
-            parameters,
-            partition,
-            page_size: paging::size("page_size", request.page_size)?,
-            resume: listing.position(&request.page_token)?,
-        };
-        let page = self.until_ended(&caller, self.store.query(&name, query)).await?;
-        Ok(Response::new(QueryItemsResponse {
-            rows: page.rows,
-            next_page_token: listing.token(page.resume.as_deref()),
-            request_charge: page.charge.rounded(),
-        }))
-    }
+pub async fn query_items(call: Call, request: QueryItemsRequest) -> Result<QueryItemsResponse> {
+    let (reader, page) =
+        (call.reader(&request.container)?, PageRequest { size: request.page_size, token: request.page_token });
+    let parameters = request.parameters.into_iter().map(|each| (each.name, each.json)).collect();
+    let page = reader.query(request.query, parameters, read_partition_key(request.partition_key)?, page).await?;
+    Ok(QueryItemsResponse {
+        rows: page.contents,
+        next_page_token: page.next_token,
+        request_charge: page.charge.rounded(),
+    })
 }

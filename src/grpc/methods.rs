@@ -1,28 +1,20 @@
-//! Every method, and who may call it. One that is not listed here cannot be called at all.
+//! Every method. The service decides who may call each one.
 
 use std::{collections::HashMap, sync::LazyLock};
 
-use crate::access::Role;
+use prost_reflect::{MessageDescriptor, MethodDescriptor};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Open,
-    AnyToken,
-    /// The service then checks the container, through `Caller::container`.
-    Role(Role),
-    /// The role, in a token that is not limited to some containers.
-    Unscoped(Role),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Target {
-    Items,
-    Expirations,
-    Admin,
-    TestClock,
-    /// Health and reflection.
-    Standard,
-}
+use super::{
+    admin,
+    decode::DESCRIPTORS,
+    expirations,
+    handler::{Answer, Handler, Requests, bidirectional, streaming, unary},
+    health, items,
+};
+use crate::{
+    model::{Error, Reason, Result},
+    service::Call,
+};
 
 /// What an address serves. Health and reflection are on every one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,56 +24,102 @@ pub enum Planes {
     Control,
 }
 
-impl Planes {
-    pub(super) fn serve(self, target: Target) -> bool {
-        match target {
-            Target::Items | Target::Expirations => self != Self::Control,
-            Target::Admin | Target::TestClock => self != Self::Data,
-            Target::Standard => true,
+pub struct Method {
+    pub name: &'static str,
+    pub descriptor: MethodDescriptor,
+    input: MessageDescriptor,
+    /// `Both` for health, which needs no token.
+    plane: Planes,
+    handler: Handler,
+}
+
+fn table() -> Vec<(&'static str, Handler)> {
+    vec![
+        ("lapsedb.v1.ItemService.CreateItem", unary(items::create_item)),
+        ("lapsedb.v1.ItemService.GetItem", unary(items::get_item)),
+        ("lapsedb.v1.ItemService.ReplaceItem", unary(items::replace_item)),
+        ("lapsedb.v1.ItemService.UpsertItem", unary(items::upsert_item)),
+        ("lapsedb.v1.ItemService.DeleteItem", unary(items::delete_item)),
+        ("lapsedb.v1.ItemService.ListItems", unary(items::list_items)),
+        ("lapsedb.v1.ItemService.TouchItem", unary(items::touch_item)),
+        ("lapsedb.v1.ItemService.PatchItem", unary(items::patch_item)),
+        ("lapsedb.v1.ItemService.ExecuteBatch", unary(items::execute_batch)),
+        ("lapsedb.v1.ItemService.BulkWrite", bidirectional(items::bulk_write)),
+        ("lapsedb.v1.ItemService.QueryItems", unary(items::query_items)),
+        ("lapsedb.v1.ExpirationService.WatchExpirations", streaming(expirations::watch_expirations)),
+        ("lapsedb.v1.ExpirationService.PullExpirations", unary(expirations::pull_expirations)),
+        ("lapsedb.v1.ExpirationService.AcknowledgeExpirations", unary(expirations::acknowledge_expirations)),
+        ("lapsedb.v1.ExpirationService.ModifyLeases", unary(expirations::modify_leases)),
+        ("lapsedb.v1.AdminService.CreateContainer", unary(admin::create_container)),
+        ("lapsedb.v1.AdminService.GetContainer", unary(admin::get_container)),
+        ("lapsedb.v1.AdminService.ListContainers", unary(admin::list_containers)),
+        ("lapsedb.v1.AdminService.UpdateContainer", unary(admin::update_container)),
+        ("lapsedb.v1.AdminService.DeleteContainer", unary(admin::delete_container)),
+        ("lapsedb.v1.AdminService.SetDefaultTimeToLive", unary(admin::set_default_time_to_live)),
+        ("lapsedb.v1.AdminService.ResetDefaultTimeToLive", unary(admin::reset_default_time_to_live)),
+        ("lapsedb.v1.AdminService.RemoveDefaultTimeToLive", unary(admin::remove_default_time_to_live)),
+        ("lapsedb.v1.AdminService.GetContainerStats", unary(admin::get_container_stats)),
+        ("lapsedb.v1.AdminService.ForecastExpirations", unary(admin::forecast_expirations)),
+        ("lapsedb.v1.AdminService.CreateSubscription", unary(admin::create_subscription)),
+        ("lapsedb.v1.AdminService.GetSubscription", unary(admin::get_subscription)),
+        ("lapsedb.v1.AdminService.ListSubscriptions", unary(admin::list_subscriptions)),
+        ("lapsedb.v1.AdminService.DeleteSubscription", unary(admin::delete_subscription)),
+        ("lapsedb.v1.AdminService.Backup", streaming(admin::backup)),
+        ("lapsedb.v1.TestClockService.AdvanceTime", unary(admin::advance_time)),
+        ("grpc.health.v1.Health.Check", unary(health::check)),
+        ("grpc.health.v1.Health.List", unary(health::list)),
+        ("grpc.health.v1.Health.Watch", streaming(health::watch)),
+    ]
+}
+
+static BY_PATH: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
+    let method = |(full_name, handler): (&'static str, Handler)| {
+        let (service, name) = full_name.rsplit_once('.')?;
+        let descriptor = DESCRIPTORS.get_service_by_name(service)?.methods().find(|method| method.name() == name)?;
+        let plane = match service {
+            "grpc.health.v1.Health" => Planes::Both,
+            "lapsedb.v1.ItemService" | "lapsedb.v1.ExpirationService" => Planes::Data,
+            _ => Planes::Control,
+        };
+        Some((format!("/{service}/{name}"), Method { name, input: descriptor.input(), descriptor, plane, handler }))
+    };
+    table().into_iter().filter_map(method).collect()
+});
+
+impl Method {
+    /// The method at a path such as `/lapsedb.v1.ItemService/GetItem`, on an address that serves `planes`.
+    pub fn find(path: &str, planes: Planes) -> Result<&'static Self> {
+        let unknown = || Error::new(Reason::UnknownMethod, "there is no such method; reflection lists them");
+        let method = BY_PATH.get(path).ok_or_else(unknown)?;
+        if ![Planes::Both, method.plane].contains(&planes) && !method.is_open() {
+            let message =
+                "this address does not serve that plane: the control plane is on --admin-listen, the rest on --listen";
+            return Err(Error::new(Reason::WrongPlane, message));
         }
+        Ok(method)
+    }
+
+    /// Whether it needs no token.
+    pub fn is_open(&self) -> bool {
+        self.plane == Planes::Both
+    }
+
+    pub fn answer(&'static self, call: Call, requests: Requests) -> Answer {
+        (self.handler)(call, requests, &self.input)
     }
 }
 
-pub struct Method {
-    pub name: &'static str,
-    pub target: Target,
-    pub access: Access,
-    pub streams_requests: bool,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-const ITEMS: (&str, Target) = ("lapsedb.v1.ItemService", Target::Items);
-const EXPIRATIONS: (&str, Target) = ("lapsedb.v1.ExpirationService", Target::Expirations);
-const ADMIN: (&str, Target) = ("lapsedb.v1.AdminService", Target::Admin);
-
-const TABLE: &[((&str, Target), Access, &[&str])] = &[
-    (ITEMS, Access::Role(Role::Read), &["GetItem", "ListItems", "QueryItems"]),
-    (ITEMS, Access::Role(Role::Write), &["CreateItem", "ReplaceItem", "UpsertItem", "DeleteItem"]),
-    (ITEMS, Access::Role(Role::Write), &["TouchItem", "PatchItem", "ExecuteBatch", "BulkWrite"]),
-    (EXPIRATIONS, Access::Role(Role::Subscribe), &["WatchExpirations", "PullExpirations"]),
-    (EXPIRATIONS, Access::Role(Role::Subscribe), &["AcknowledgeExpirations", "ModifyLeases"]),
-    (ADMIN, Access::Role(Role::Admin), &["CreateContainer", "GetContainer", "ListContainers"]),
-    (ADMIN, Access::Role(Role::Admin), &["UpdateContainer", "DeleteContainer"]),
-    (ADMIN, Access::Role(Role::Admin), &["SetDefaultTimeToLive", "ResetDefaultTimeToLive"]),
-    (ADMIN, Access::Role(Role::Admin), &["RemoveDefaultTimeToLive"]),
-    (ADMIN, Access::Role(Role::Admin), &["GetContainerStats", "ForecastExpirations"]),
-    (ADMIN, Access::Role(Role::Admin), &["CreateSubscription", "GetSubscription"]),
-    (ADMIN, Access::Role(Role::Admin), &["ListSubscriptions", "DeleteSubscription"]),
-    (ADMIN, Access::Unscoped(Role::Admin), &["Backup"]),
-    (("lapsedb.v1.TestClockService", Target::TestClock), Access::Unscoped(Role::Admin), &["AdvanceTime"]),
-    (("grpc.health.v1.Health", Target::Standard), Access::Open, &["Check", "Watch"]),
-    (("grpc.reflection.v1.ServerReflection", Target::Standard), Access::AnyToken, &["ServerReflectionInfo"]),
-    (("grpc.reflection.v1alpha.ServerReflection", Target::Standard), Access::AnyToken, &["ServerReflectionInfo"]),
-];
-
-pub fn find(path: &str) -> Option<&'static Method> {
-    static BY_PATH: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
-        let methods = TABLE.iter().flat_map(|&((service, target), access, names)| {
-            names.iter().map(move |&name| {
-                let streams_requests = matches!(name, "BulkWrite" | "ServerReflectionInfo");
-                (format!("/{service}/{name}"), Method { name, target, access, streams_requests })
-            })
+    #[test]
+    fn the_table_has_every_method_of_the_protos_and_no_other() {
+        let services = DESCRIPTORS.services();
+        let paths = services.flat_map(|service| {
+            service.methods().map(|method| format!("/{}/{}", service.full_name(), method.name())).collect::<Vec<_>>()
         });
-        methods.collect()
-    });
-    BY_PATH.get(path)
+        let found: Vec<_> = paths.map(|path| Method::find(&path, Planes::Both).expect(&path)).collect();
+        assert_eq!(found.len(), table().len());
+    }
 }

@@ -5,17 +5,13 @@
 
 use super::convert;
 use crate::{
-    access::{Caller, Role},
-    model::{
-        Action, Address, Document, Error, Operation, PartitionKey, PartitionKeyPath, Reason, Result, Ttl,
-        patch::{Patch, PatchOperation},
-    },
+    model::{Address, Error, PartitionKey, Reason, Result, Ttl, patch::PatchOperation},
     proto::{self, OperationType, PatchOperationType},
+    service::{Write, WriteRequest},
 };
 
-/// A move needs the role `read`: moved to `/ttl`, any value would show in the reply.
-pub fn read_patch(caller: &Caller, operations: Vec<proto::PatchOperation>) -> Result<Patch> {
-    let read = |(place, operation): (usize, proto::PatchOperation)| {
+pub fn read_patch(operations: Vec<proto::PatchOperation>) -> Result<Vec<PatchOperation>> {
+    let read = |(index, operation): (usize, proto::PatchOperation)| {
         let kind = operation.r#type();
         let proto::PatchOperation { path, json, from, .. } = operation;
         match (kind, json.is_empty(), from.is_empty()) {
@@ -24,27 +20,20 @@ pub fn read_patch(caller: &Caller, operations: Vec<proto::PatchOperation>) -> Re
             (PatchOperationType::Replace, false, true) => Ok(PatchOperation::Replace { path, json }),
             (PatchOperationType::Increment, false, true) => Ok(PatchOperation::Increment { path, json }),
             (PatchOperationType::Remove, true, true) => Ok(PatchOperation::Remove { path }),
-            (PatchOperationType::Move, true, false) => {
-                caller.require(Role::Read).map(|()| PatchOperation::Move { from, path })
-            }
+            (PatchOperationType::Move, true, false) => Ok(PatchOperation::Move { from, path }),
             _ => Err(Error::new(
                 Reason::InvalidPatch,
                 format!(
-                    "patch operation {place} needs a type, and with it: `from` for move, nothing for remove, else `json`"
+                    "patch operation {index} needs a type, and with it: `from` for move, nothing for remove, else `json`"
                 ),
             )),
         }
     };
-    Ok(Patch::new(operations.into_iter().enumerate().map(read).collect::<Result<_>>()?)?)
+    operations.into_iter().enumerate().map(read).collect()
 }
 
 /// `batch` is the batch's partition key, or `None` in a bulk write.
-pub fn read_operation(
-    caller: &Caller,
-    operation: proto::Operation,
-    path: &PartitionKeyPath,
-    batch: Option<&PartitionKey>,
-) -> Result<Operation> {
+pub fn read_operation(operation: proto::Operation, batch: Option<&PartitionKey>) -> Result<WriteRequest> {
     use OperationType::*;
     let kind = operation.r#type();
     let proto::Operation { json, id, partition_key, etag, ttl, patch, .. } = operation;
@@ -61,18 +50,16 @@ pub fn read_operation(
         return Err(Error::new(Reason::InvalidOperation, format!("{} does not take `{field}`", kind.as_str_name())));
     }
 
-    let document = || Document::parse(&json, path);
     let address = || Address::new(&id, convert::read_partition_key(partition_key)?.as_ref().or(batch));
-    let action = match kind {
-        Create => Action::Create(document()?),
-        Replace => Action::Replace(document()?),
-        Upsert => Action::Upsert(document()?),
-        Delete => Action::Delete(address()?),
-        Touch => Action::touch(address()?, ttl.map(Ttl::new).transpose()?)?,
-        Patch => Action::Patch(address()?, read_patch(caller, patch)?),
-        Get if batch.is_some() => Action::Get(caller.require(Role::Read).and_then(|()| address())?),
-        Get => return Err(Error::new(Reason::InvalidOperation, "a bulk write cannot get; use GetItem or a batch")),
+    let write = match kind {
+        Create => Write::Create(json),
+        Replace => Write::Replace(json),
+        Upsert => Write::Upsert(json),
+        Delete => Write::Delete(address()?),
+        Touch => Write::Touch(address()?, ttl.map(Ttl::new).transpose()?),
+        Patch => Write::Patch(address()?, read_patch(patch)?),
+        Get => Write::Get(address()?),
         Unspecified => return Err(Error::new(Reason::InvalidOperation, "an operation needs a `type`")),
     };
-    Ok(Operation { action, etag: convert::non_empty(etag) })
+    Ok(WriteRequest { write, etag: convert::non_empty(etag) })
 }

@@ -10,9 +10,6 @@ use crate::{
     proto,
 };
 
-/// A status travels in headers, twice over and escaped, and clients allow those 8 KiB.
-const MESSAGE_BYTES: usize = 1024;
-
 fn code(error: &Error) -> Code {
     match error.kind() {
         Kind::Invalid => Code::InvalidArgument,
@@ -33,12 +30,6 @@ fn code(error: &Error) -> Code {
     }
 }
 
-fn message(error: &Error) -> String {
-    let mut message = error.to_string();
-    message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
-    message
-}
-
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let metadata: HashMap<_, _> =
@@ -47,7 +38,7 @@ impl From<Error> for Status {
         if error.retry_delay().is_some() {
             details.set_retry_info(error.retry_delay());
         }
-        Self::with_error_details(code(&error), message(&error), details)
+        Self::with_error_details(code(&error), error.message(), details)
     }
 }
 
@@ -56,7 +47,7 @@ impl From<Error> for proto::WriteError {
         Self {
             code: code(&error).into(),
             reason: error.reason().to_owned(),
-            message: message(&error),
+            message: error.message().to_owned(),
             retry_delay: error.retry_delay().map(super::convert::duration),
         }
     }

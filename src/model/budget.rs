@@ -10,11 +10,9 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
-
 use super::{Error, Reason, Result, Timestamp};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub struct RequestUnits(pub f64);
 
 /// Cosmos DB's published costs for items of 1, 2, 4, ... 2,048 KiB.
@@ -69,7 +67,7 @@ impl Sum for RequestUnits {
 }
 
 /// Request units a second; zero for a serverless container.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Throughput(i32);
 
 impl Throughput {
@@ -88,13 +86,13 @@ impl Throughput {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
-    throughput: Throughput,
-    for_requests: f64,
-    for_purge: f64,
+    pub throughput: Throughput,
+    pub for_requests: f64,
+    pub for_purge: f64,
     /// When the buckets were last filled.
-    time: Timestamp,
+    pub time: Timestamp,
     pub spent_by_users: RequestUnits,
     pub spent_by_purge: RequestUnits,
 }
@@ -109,10 +107,6 @@ impl Budget {
             spent_by_users: RequestUnits(0.0),
             spent_by_purge: RequestUnits(0.0),
         }
-    }
-
-    pub fn throughput(&self) -> Throughput {
-        self.throughput
     }
 
     /// A new rate starts as a new container does, and keeps the totals.
@@ -181,7 +175,7 @@ impl Budget {
         Some(self.time + time_to_earn(rate - self.for_requests - self.for_purge, rate))
     }
 
-    /// How much one node's reads may spend before they settle with the shared budget.
+    /// How much one node's reads may spend before the shared budget is charged for them.
     pub fn slice(&self) -> Option<RequestUnits> {
         self.rate().map(|rate| RequestUnits(rate / 10.0))
     }

@@ -12,10 +12,9 @@ use serde::{
 use serde_json::value::RawValue;
 
 use super::json::{self, InvalidJson};
-use super::{Error, ItemKey, PartitionKey, PartitionKeyPath, Reason, Result, Ttl, limits, quote};
-
-/// These are dropped on input. The server adds the first two, and Cosmos DB's exports carry all five.
-pub(super) const SYSTEM_PROPERTIES: [&str; 5] = ["_ts", "_etag", "_rid", "_self", "_attachments"];
+use super::{
+    Error, ItemKey, PartitionKey, PartitionKeyPath, Reason, Result, Ttl, key::SYSTEM_PROPERTIES, limits, quote,
+};
 
 /// A stored item's JSON: one compact object, without system properties.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -9,32 +9,30 @@ use std::{
     str::FromStr,
 };
 
-use serde::{Deserialize, Serialize};
+use super::{Error, Reason, Result};
 
-use super::{Error, Reason, Result, Revision, Sequence};
+/// Counts a shard's writes. No two versions of any of its items share one.
+pub type Revision = u64;
+/// An expiration's number in its shard's log, from 1.
+pub type Sequence = u64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Epoch {
-    id: u64,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Epoch {
+    pub id: u64,
     /// The last numbers drawn before it began.
-    revision: Revision,
-    sequence: Sequence,
+    pub revision: Revision,
+    pub sequence: Sequence,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Epochs {
-    first: u64,
-    later: Vec<Epoch>,
+    pub first: u64,
+    pub later: Vec<Epoch>,
 }
 
 impl Epochs {
     pub fn new(id: u64) -> Self {
         Self { first: id, later: Vec::new() }
-    }
-
-    /// Tells this container from any other, whatever their names.
-    pub fn identity(&self) -> u64 {
-        self.first
     }
 
     pub fn present(&self) -> u64 {
@@ -71,7 +69,7 @@ impl Epochs {
     }
 }
 
-/// The place in a log just after `sequence`.
+/// The position in a log just after `sequence`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cursor {
     epoch: u64,

@@ -17,11 +17,18 @@ struct Details {
     message: String,
     metadata: Vec<(&'static str, String)>,
     retry_delay: Option<Duration>,
+    is_slow_path: bool,
 }
 
 impl Error {
     pub(crate) fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { reason, message: message.into(), metadata: Vec::new(), retry_delay: None }))
+        Self(Box::new(Details {
+            reason,
+            message: message.into(),
+            metadata: Vec::new(),
+            retry_delay: None,
+            is_slow_path: false,
+        }))
     }
 
     pub(crate) fn exhausted(reason: Reason, message: impl Into<String>, delay: Duration) -> Self {
@@ -40,6 +47,10 @@ impl Error {
         Self::new(Reason::ShuttingDown, message)
     }
 
+    pub fn timed_out() -> Self {
+        Self::new(Reason::DeadlineExceeded, "the call's deadline passed")
+    }
+
     pub fn uncertain(cause: impl fmt::Display) -> Self {
         let message = format!("the commit failed ({cause}), and may or may not have been applied; retry with an etag");
         Self::new(Reason::CommitUncertain, message)
@@ -48,6 +59,17 @@ impl Error {
     /// For what only a bug can bring about.
     pub fn internal(cause: impl fmt::Display) -> Self {
         Self::new(Reason::InternalError, format!("the server has a bug ({cause}); please report it"))
+    }
+
+    /// Tells a thread that must not be held up to pass the work to one that may be. No user sees it.
+    pub(crate) fn slow_path() -> Self {
+        let mut error = Self::new(Reason::InternalError, "the work belongs on the slow path");
+        error.0.is_slow_path = true;
+        error
+    }
+
+    pub(crate) fn is_slow_path(&self) -> bool {
+        self.0.is_slow_path
     }
 
     /// Only for stored data that fails a checksum, is missing, or contradicts itself.
@@ -66,6 +88,18 @@ impl Error {
         Self::new(Reason::ContainerNotFound, message)
     }
 
+    /// The refusal of a TTL change, with the number of items if they have been counted.
+    pub fn would_expire(count: Option<u64>) -> Self {
+        let items = match count {
+            Some(1) => "1 live item".to_owned(),
+            Some(count) => format!("{count} live items"),
+            None => "live items".to_owned(),
+        };
+        let error =
+            Self::new(Reason::WouldExpireItems, format!("this would expire {items} at once; set force to go ahead"));
+        count.into_iter().fold(error, |error, count| error.with("expiring_item_count", count))
+    }
+
     pub fn stale_etag(what: &str) -> Self {
         let message = format!("the {what} has changed since this etag was read; read it again");
         Self::new(Reason::EtagMismatch, message)
@@ -80,6 +114,12 @@ impl Error {
     pub fn in_operation(mut self, index: usize) -> Self {
         self.0.message = format!("operation {index}: {}", self.0.message);
         self.with("operation", index)
+    }
+
+    /// The message, cut to fit a status: that travels in headers, twice over and escaped, and clients
+    /// allow those 8 KiB.
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message[..self.0.message.floor_char_boundary(1024)]
     }
 
     pub fn kind(&self) -> Kind {

@@ -2,21 +2,18 @@
 
 use std::fmt::Write;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Body, Cursor, Index, ItemKey, Position, Result, Timestamp, Ttl};
-
-/// Counts a container's writes. No two versions of any of its items share one.
-pub type Revision = u64;
-/// An expiration's place in its container's log, from 1.
-pub type Sequence = u64;
+use super::{Body, Cursor, Index, ItemKey, Position, Result, Revision, Sequence, Timestamp, Ttl};
 
 /// All that is stored of an item but its body, and all that the rules need.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Header {
     pub key: ItemKey,
     pub revision: Revision,
-    pub write_time: Timestamp,
+    /// The revision that wrote the body. A touch makes a new revision, and keeps the body.
+    pub body_revision: Revision,
+    pub update_time: Timestamp,
+    /// The TTL counts from here. It is the update time, unless the item is postdated.
+    pub countdown_start: Timestamp,
     pub ttl: Option<Ttl>,
     /// The body's length.
     pub bytes: u32,
@@ -26,8 +23,8 @@ impl Header {
     /// Where the item is indexed; nowhere if its `ttl` is -1.
     pub fn position(&self) -> Option<(Index, Position)> {
         let (index, time) = match self.ttl {
-            None => (Index::Inherited, self.write_time),
-            Some(ttl) => (Index::Own, self.write_time + ttl.duration()?),
+            None => (Index::Inherited, self.countdown_start),
+            Some(ttl) => (Index::Own, self.countdown_start + ttl.duration()?),
         };
         Some((index, Position { time, number: self.revision }))
     }
@@ -44,7 +41,7 @@ impl Header {
 }
 
 /// A stored expiration.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Event {
     pub sequence: Sequence,
     pub item: Header,
@@ -93,7 +90,7 @@ impl Item {
         let mut json = String::with_capacity(properties.len() + self.etag.len() + 40);
         json.extend([properties, r#","_etag":""#, &self.etag, r#"","_ts":"#]);
         // Writing to a string cannot fail.
-        let _ = write!(json, "{}}}", self.header.write_time.epoch_seconds());
+        let _ = write!(json, "{}}}", self.header.update_time.epoch_seconds());
         Ok(json)
     }
 }

@@ -3,13 +3,15 @@
 use std::{fmt, ops::Deref, sync::Arc};
 
 use bytes::BufMut;
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Error, Reason, Result, document::SYSTEM_PROPERTIES, limits, quote};
+use super::{Error, Reason, Result, limits, quote};
+
+/// These are dropped on input. The server adds the first two, and Cosmos DB's exports carry all five.
+pub(super) const SYSTEM_PROPERTIES: [&str; 5] = ["_ts", "_etag", "_rid", "_self", "_attachments"];
 
 /// The name of a container or a subscription.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Arc<str>);
 
 impl Name {
@@ -30,6 +32,13 @@ impl Name {
     }
 }
 
+/// For a name that was checked before it was stored, perhaps under other rules.
+impl From<String> for Name {
+    fn from(stored: String) -> Self {
+        Self(stored.into())
+    }
+}
+
 impl Deref for Name {
     type Target = str;
     fn deref(&self) -> &str {
@@ -38,7 +47,7 @@ impl Deref for Name {
 }
 
 /// Where a container's items hold their partition key, such as `/address/zip`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionKeyPath(Arc<str>);
 
 impl PartitionKeyPath {
@@ -63,6 +72,13 @@ impl PartitionKeyPath {
 
     pub fn properties(&self) -> impl Iterator<Item = &str> {
         self.0.split('/').skip(1)
+    }
+}
+
+/// For a path that was checked before it was stored, perhaps under other rules.
+impl From<String> for PartitionKeyPath {
+    fn from(stored: String) -> Self {
+        Self(stored.into())
     }
 }
 
@@ -150,7 +166,7 @@ const INLINE_KEY_BYTES: usize = 40;
 
 /// An item's identity in its container: its partition's prefix, then its id. The id is left out
 /// if it equals the partition key, as it does in every container with the default path.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ItemKey(SmallVec<[u8; INLINE_KEY_BYTES]>);
 
 impl Clone for ItemKey {

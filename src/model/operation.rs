@@ -1,8 +1,8 @@
 //! What a caller can do to one item.
 
 use super::{
-    Address, Document, Error, Item, ItemKey, Reason, RequestUnits, Result, Ttl,
-    patch::{Patch, PatchError, PatchOperation},
+    Address, Body, Document, Error, Header, Item, ItemKey, Reason, RequestUnits, Ttl,
+    patch::{Patch, PatchError},
 };
 
 #[derive(Clone, Debug)]
@@ -12,18 +12,9 @@ pub enum Action {
     Upsert(Document),
     Get(Address),
     Delete(Address),
-    /// Rewrites the item, as it is or with a new `ttl`.
-    Touch(Address, Option<Patch>),
+    /// Restarts the countdown, perhaps with a new `ttl`.
+    Touch(Address, Option<Ttl>),
     Patch(Address, Patch),
-}
-
-impl Action {
-    pub fn touch(address: Address, ttl: Option<Ttl>) -> Result<Self> {
-        let set = |ttl: Ttl| {
-            Patch::new(vec![PatchOperation::Set { path: "/ttl".to_owned(), json: ttl.seconds().to_string() }])
-        };
-        Ok(Self::Touch(address, ttl.map(set).transpose()?))
-    }
 }
 
 impl From<PatchError> for Error {
@@ -48,9 +39,13 @@ impl Operation {
         }
     }
 
-    /// Whether it needs the item's stored body.
-    pub fn reads_body(&self) -> bool {
-        matches!(self.action, Action::Get(_) | Action::Touch(..) | Action::Patch(..))
+    /// Whether it needs the body of the stored item with this header.
+    pub fn reads_body(&self, stored: &Header) -> bool {
+        match self.action {
+            Action::Get(_) | Action::Patch(..) => true,
+            Action::Touch(_, ttl) => ttl.is_some() && ttl != stored.ttl,
+            _ => false,
+        }
     }
 
     /// The size of what the caller sent.
@@ -76,4 +71,11 @@ pub struct Outcome {
     /// `None` after a delete. After a touch it has no body.
     pub item: Option<Item>,
     pub charge: RequestUnits,
+}
+
+impl Outcome {
+    pub fn without_body(mut self) -> Self {
+        self.item.iter_mut().for_each(|item| item.body = Body::default());
+        self
+    }
 }

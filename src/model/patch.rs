@@ -110,6 +110,10 @@ impl Patch {
         Ok(Patch { operations })
     }
 
+    pub fn operation_count(&self) -> usize {
+        self.operations.len()
+    }
+
     /// Roughly how much memory the patch holds.
     pub fn bytes(&self) -> usize {
         let sizes = self.operations.iter().map(|(path, action)| {

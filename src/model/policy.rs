@@ -1,8 +1,10 @@
 //! When items expire.
 //!
 //! An item that can expire is in one of two indexes, at a position that does not depend on the
-//! container's default: by write time if it inherits the default, by write time plus `ttl` if it
-//! has its own. A setting then only says how long after its position an item expires
+//! container's default: by the start of its countdown if it inherits the default, by that plus `ttl`
+//! if it has its own.
+//!
+//! A setting then only says how long after its position an item expires
 //! ([`Index::delay`], the rule table), so changing it rewrites nothing.
 //!
 //! What expired under an earlier setting must stay expired. A change therefore keeps the period
@@ -10,15 +12,13 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Timestamp, Ttl};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Index {
-    /// Items with no `ttl`, by write time.
+    /// Items with no `ttl`, by the start of their countdown.
     Inherited = 0,
-    /// Items with a `ttl` other than -1, by write time plus `ttl`.
+    /// Items with a `ttl` other than -1, by that plus `ttl`.
     Own = 1,
 }
 
@@ -34,8 +34,8 @@ impl Index {
     }
 }
 
-/// A place in an order by time. The number breaks ties.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// A position in an order by time. The number breaks ties.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
     pub time: Timestamp,
     pub number: u64,
@@ -57,11 +57,11 @@ impl Position {
 }
 
 /// A stretch of time, both ends included, with one setting.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Period {
-    default: Option<Ttl>,
-    start: Timestamp,
-    end: Timestamp,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Period {
+    pub default: Option<Ttl>,
+    pub start: Timestamp,
+    pub end: Timestamp,
 }
 
 impl Period {
@@ -72,10 +72,10 @@ impl Period {
 }
 
 /// A container's default TTL, with as much of its history as still matters.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
-    past: Vec<Period>,
-    present: Period,
+    pub past: Vec<Period>,
+    pub present: Period,
 }
 
 impl Policy {
@@ -86,10 +86,6 @@ impl Policy {
 
     pub fn default_ttl(&self) -> Option<Ttl> {
         self.present.default
-    }
-
-    pub fn past_count(&self) -> usize {
-        self.past.len()
     }
 
     /// The policy after the default is changed at `now`.
@@ -164,8 +160,8 @@ mod tests {
     fn a_period_is_kept_until_the_purge_has_passed_it() {
         let mut policy = Policy::new(ttl(10), second(0)).changed(ttl(100), second(15)).changed(None, second(16));
         policy.forget([Position { time: second(5), number: 7 }, Position::END]);
-        assert_eq!(policy.past_count(), 1);
+        assert_eq!(policy.past.len(), 1);
         policy.forget([Position::after(second(5)), Position::END]);
-        assert_eq!(policy.past_count(), 0);
+        assert_eq!(policy.past.len(), 0);
     }
 }

@@ -5,11 +5,9 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Log, Name, Position, Sequence, Timestamp};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Subscription {
     pub id: u64,
     pub name: Name,
@@ -41,7 +39,7 @@ impl Subscription {
 }
 
 /// An expiration that has been handed out, and is not yet acknowledged.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Lease {
     pub sequence: Sequence,
     pub attempt: u64,

@@ -1,16 +1,15 @@
 //! Instants, to the millisecond.
 
 use std::{
+    fmt,
     ops::{Add, RangeInclusive, Sub},
     time::{Duration, SystemTime},
 };
 
-use serde::{Deserialize, Serialize};
-
 use super::{Error, Reason, Result};
 
 /// Milliseconds since the Unix epoch. Arithmetic saturates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(pub i64);
 
 impl Timestamp {
@@ -28,6 +27,13 @@ impl Timestamp {
     /// One millisecond later.
     pub fn next(self) -> Self {
         Self(self.0.saturating_add(1))
+    }
+}
+
+/// RFC 3339, to the second.
+impl fmt::Display for Timestamp {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        prost_types::Timestamp { seconds: self.epoch_seconds(), nanos: 0 }.fmt(formatter)
     }
 }
 
@@ -55,10 +61,15 @@ impl From<SystemTime> for Timestamp {
     }
 }
 
-/// Checks a request's duration `field` against its range. `None` stands for a negative one.
-pub fn checked_duration(field: &str, duration: Option<Duration>, range: RangeInclusive<Duration>) -> Result<Duration> {
-    duration.filter(|duration| range.contains(duration)).ok_or_else(|| {
-        let (least, most) = (range.start().as_secs(), range.end().as_secs());
-        Error::new(Reason::InvalidDuration, format!("{field} must be from {least} to {most} seconds"))
-    })
+/// Checks a request's duration `field`, if it is there, against its range.
+pub fn checked_duration(
+    field: &str,
+    duration: Option<Duration>,
+    range: RangeInclusive<Duration>,
+) -> Result<Option<Duration>> {
+    if duration.is_none_or(|duration| range.contains(&duration)) {
+        return Ok(duration);
+    }
+    let (least, most) = (range.start().as_secs(), range.end().as_secs());
+    Err(Error::new(Reason::InvalidDuration, format!("{field} must be from {least} to {most} seconds")))
 }

@@ -1,8 +1,8 @@
 //! The store's own time, which follows the wall clock but survives its faults.
 //!
 //! It is the monotonic clock plus an offset, and the offset only grows. So it never goes back and
-//! never stands still. A large step forward must hold for a while before it is believed, since
-//! following a glitch would expire every item.
+//! never stands still. A large step forward is on *probation* for a while before it is followed,
+//! since following a glitch would expire every item.
 
 use std::time::Duration;
 
@@ -39,9 +39,17 @@ pub enum Step {
     Back(f64),
     Forward(f64),
     /// A step forward is on probation.
-    Doubted(f64),
+    OnProbation(f64),
     /// A step forward has held, and is now followed.
-    Believed(f64),
+    Held(f64),
+}
+
+/// A step forward that is not followed yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Probation {
+    pub step: Duration,
+    /// When the store's time will jump by `step`, if that holds.
+    pub end: Timestamp,
 }
 
 #[derive(Debug)]
@@ -49,14 +57,35 @@ pub struct Timeline {
     offset: i128,
     /// The wall clock's offset at the previous reading.
     wall_offset: i128,
-    doubted_since: Option<Duration>,
+    /// By the monotonic clock.
+    probation_end: Option<Duration>,
     latest: Timestamp,
 }
 
 impl Timeline {
     /// Starts at the wall clock, however far that is from the last run: downtime counts.
     pub fn new(reading: Reading) -> Self {
-        Self { offset: reading.offset(), wall_offset: reading.offset(), doubted_since: None, latest: Timestamp(0) }
+        Self { offset: reading.offset(), wall_offset: reading.offset(), probation_end: None, latest: Timestamp(0) }
+    }
+
+    /// Starts in a probation that an earlier run or another node began, unless that is over, or the
+    /// step has been undone, which would put the time before `floor`.
+    pub fn resume(reading: Reading, probation: Probation, floor: Timestamp) -> Self {
+        let mut timeline = Self::new(reading);
+        let now = Timestamp(0) + reading.wall - probation.step;
+        if (floor..probation.end).contains(&now) {
+            timeline.offset -= nanoseconds(probation.step);
+            timeline.probation_end = Some(reading.monotonic + probation.end.since(now));
+        }
+        timeline
+    }
+
+    /// The probation that was in force at the last reading.
+    pub fn probation(&self) -> Option<Probation> {
+        let end = Timestamp(0) + duration(nanoseconds(self.probation_end?) + self.offset);
+        // Rounded up, so that a postdated item loses nothing.
+        let step = duration((self.wall_offset - self.offset + MILLISECOND - 1) / MILLISECOND * MILLISECOND);
+        Some(Probation { step, end })
     }
 
     /// The time at `reading`, which is no earlier than `floor` or any earlier answer.
@@ -94,7 +123,7 @@ impl Timeline {
         let moved = reading.offset() - std::mem::replace(&mut self.wall_offset, reading.offset());
         let ahead = self.wall_offset - self.offset;
         if ahead <= TRUSTED_STEP {
-            self.doubted_since = None;
+            self.probation_end = None;
             self.offset += ahead.max(0);
             return match moved {
                 moved if moved <= -REPORTED_STEP => Some(Step::Back(seconds(-moved))),
@@ -102,15 +131,15 @@ impl Timeline {
                 _ => None,
             };
         }
-        match self.doubted_since {
-            Some(since) if moved.abs() <= TRUSTED_STEP => (reading.monotonic >= since + PROBATION).then(|| {
-                self.doubted_since = None;
+        match self.probation_end {
+            Some(end) if moved.abs() <= TRUSTED_STEP => (reading.monotonic >= end).then(|| {
+                self.probation_end = None;
                 self.offset = self.wall_offset;
-                Step::Believed(seconds(ahead))
+                Step::Held(seconds(ahead))
             }),
             _ => {
-                self.doubted_since = Some(reading.monotonic);
-                Some(Step::Doubted(seconds(ahead)))
+                self.probation_end = Some(reading.monotonic + PROBATION);
+                Some(Step::OnProbation(seconds(ahead)))
             }
         }
     }
@@ -163,7 +192,7 @@ mod tests {
     }
 
     #[test]
-    fn ignores_a_glitch_and_doubts_the_next_afresh() {
+    fn ignores_a_glitch_and_gives_the_next_a_full_probation() {
         expect(&[(START + 9000, 0, START), (START + 299, 299, START + 299), (START + 9300, 300, START + 300)]);
     }
 
@@ -186,8 +215,8 @@ mod tests {
         let mut step = |wall, monotonic| timeline.now(reading(wall, monotonic), Timestamp(0)).1;
         assert_eq!(step(START - 5, 0), Some(Step::Back(5.0)));
         assert_eq!(step(START - 4, 1), None);
-        assert_eq!(step(START + 101, 1), Some(Step::Doubted(100.0)));
-        assert_eq!(step(START + 401, 301), Some(Step::Believed(100.0)));
+        assert_eq!(step(START + 101, 1), Some(Step::OnProbation(100.0)));
+        assert_eq!(step(START + 401, 301), Some(Step::Held(100.0)));
     }
 
     #[test]

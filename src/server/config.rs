@@ -8,6 +8,7 @@ use std::{
 use crate::{
     clock::{Clock, ManualClock},
     grpc::Planes,
+    migrate,
     model::{Error, Reason, Result},
     storage::{Storage, embedded::Embedded, postgres::Postgres},
     tls::TlsFiles,
@@ -31,11 +32,16 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// Blocks until the store is open.
+    /// Blocks until the store is open. One of an earlier format is upgraded first.
     pub(crate) fn open(&self, clock: &Clock) -> Result<Box<dyn Storage>> {
         Ok(match self {
-            Self::Directory(path) => Box::new(Embedded::on_disk(path)?),
-            Self::Postgres { url, authority } => Box::new(Postgres::connect(url, authority.as_deref(), clock.clone())?),
+            Self::Directory(path) => {
+                migrate::upgrade_directory(path)?;
+                Box::new(Embedded::on_disk(path)?)
+            }
+            Self::Postgres { url, authority } => {
+                Box::new(Postgres::connect(url, authority.as_deref(), clock.clone(), migrate::upgrade_schema)?)
+            }
             Self::Memory => Box::new(Embedded::in_memory()?),
         })
     }
@@ -61,6 +67,8 @@ pub struct Config {
     pub plaintext: bool,
     /// A manual clock is allowed on loopback only, since `TestClockService` can move it.
     pub clock: Clock,
+    /// Allows a start more than 30 days after the last commit, which is otherwise taken for a wrong clock.
+    pub accept_clock: bool,
 }
 
 impl Config {
@@ -75,6 +83,7 @@ impl Config {
             tls: None,
             plaintext: false,
             clock: Clock::system(),
+            accept_clock: false,
         }
     }
 

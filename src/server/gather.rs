@@ -121,7 +121,7 @@ mod tests {
     #[tokio::test]
     async fn a_slow_reader_gets_every_byte_and_holds_the_writer_back() {
         let (near, mut far) = duplex(1000);
-        let sent: Vec<u8> = (0..5 * GATHERED_BYTES).map(|place| (place % 251) as u8).collect();
+        let sent: Vec<u8> = (0..5 * GATHERED_BYTES).map(|index| (index % 251) as u8).collect();
         let written = std::cell::Cell::new(0);
         let mut driven = pin!(Gathering::drive(near, async |mut socket| {
             for piece in sent.chunks(777) {

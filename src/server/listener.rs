@@ -16,16 +16,19 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::body::Body;
 
-use super::gather::Gathering;
+use super::{gather::Gathering, greeting::Greeting};
 use crate::{
-    grpc::outbox::Outbox,
     model::{Error, Reason, Result},
+    service::{Connection, Service},
 };
 
 /// How long a new connection has for its handshake, and a client to answer a ping.
 const PATIENCE: Duration = Duration::from_secs(20);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
 const STREAMS_PER_CONNECTION: u32 = 2048;
+/// Past this many streams that were reset before the server saw them, or by the server, HTTP/2 ends the
+/// connection as an attack. Its default of 20 is reached by calls that time out during any pause.
+const RESET_STREAMS: usize = 16 * 1024;
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
 const SEND_BUFFER_BYTES: usize = 64 << 10;
@@ -34,7 +37,7 @@ const SEND_BUFFER_BYTES: usize = 64 << 10;
 #[derive(Clone)]
 pub struct Shared {
     pub tls: Option<TlsAcceptor>,
-    pub outbox: Arc<Outbox>,
+    pub service: Service,
     pub connections: Arc<Semaphore>,
     pub tasks: TaskTracker,
     /// Stops accepting, and asks clients to go away.
@@ -48,7 +51,11 @@ pub trait Handler: Clone + Send + Sync + 'static {
     /// web page, even one that points its own name at loopback.
     const SPEAKS_HTTP1: bool;
 
-    fn handle(self, request: http::Request<Body>) -> impl Future<Output = http::Response<Body>> + Send;
+    fn handle(
+        self,
+        request: http::Request<Body>,
+        connection: Arc<Connection>,
+    ) -> impl Future<Output = http::Response<Body>> + Send;
 }
 
 pub async fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
@@ -75,16 +82,12 @@ impl Shared {
     }
 
     fn accept(&self, socket: TcpStream, handler: impl Handler) {
-        let (Ok(place), Ok(())) = (self.connections.clone().try_acquire_owned(), socket.set_nodelay(true)) else {
+        let (Ok(slot), Ok(())) = (self.connections.clone().try_acquire_owned(), socket.set_nodelay(true)) else {
             return tracing::debug!("a connection was refused: too many are open");
         };
         let (shared, close) = (self.clone(), self.stopped.child_token());
         self.tasks.spawn(close.clone().run_until_cancelled_owned(async move {
-            let _place = place;
-            // Until its first byte a connection has no protocol whose own timeouts could end it.
-            if tokio::time::timeout(PATIENCE, socket.peek(&mut [0])).await.is_err() {
-                return;
-            }
+            let _slot = slot;
             match &shared.tls {
                 None => shared.converse(socket, handler, close).await,
                 Some(tls) => match tokio::time::timeout(PATIENCE, tls.accept(socket)).await {
@@ -111,15 +114,16 @@ impl Shared {
             .keep_alive_interval(KEEPALIVE_INTERVAL)
             .keep_alive_timeout(PATIENCE)
             .max_concurrent_streams(STREAMS_PER_CONNECTION)
+            .max_pending_accept_reset_streams(RESET_STREAMS)
+            .max_local_error_reset_streams(RESET_STREAMS)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .max_send_buf_size(SEND_BUFFER_BYTES);
         let builder = if H::SPEAKS_HTTP1 { builder } else { builder.http2_only() };
 
-        let connection = self.outbox.connection(close);
-        let service = service_fn(move |mut request: http::Request<Incoming>| {
-            request.extensions_mut().insert(connection.clone());
-            let response = handler.clone().handle(request.map(Body::new));
+        let connection = self.service.connection(close);
+        let service = service_fn(move |request: http::Request<Incoming>| {
+            let response = handler.clone().handle(request.map(Body::new), connection.clone());
             async { Ok::<_, Infallible>(response.await) }
         });
         let converse = |socket| async {
@@ -132,7 +136,9 @@ impl Shared {
                 }
             }
         };
-        if let Err(error) = Gathering::drive(socket, converse).await.unwrap_or_else(|error| Err(error.into())) {
+        if let Err(error) =
+            Gathering::drive(Greeting::new(socket, PATIENCE), converse).await.unwrap_or_else(|error| Err(error.into()))
+        {
             tracing::debug!(%error, "a connection ended");
         }
     }

@@ -2,6 +2,7 @@
 
 mod config;
 mod gather;
+mod greeting;
 mod listener;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -16,14 +17,16 @@ use self::listener::Handler;
 use crate::{
     access::Tokens,
     console,
-    grpc::{Api, Planes},
-    model::{Error, Kind, Reason, Result},
+    grpc::{Grpc, Planes},
+    model::{Error, Reason, Result},
+    service::{Connection, Service},
     store::{Health, Store},
 };
 
 const CONNECTIONS: u64 = 10_000;
 /// How long clients have to take their last replies and leave.
 const FAREWELL: Duration = Duration::from_secs(2);
+const LONGEST_CLOSE: Duration = Duration::from_secs(2);
 
 /// A running server. Dropping it stops it abruptly; [`Server::stop`] is the orderly way.
 pub struct Server {
@@ -47,15 +50,15 @@ impl Server {
         let (main, address) = listener::bind(config.listen).await?;
         let (admin, admin_address) = bind(config.admin_listen).await?.unzip();
         // Opened first so that a second server on the same directory is told that, not of the default port.
-        let (backend, clock) = (config.backend.clone(), config.clock.clone());
-        let store = tokio::task::spawn_blocking(move || Store::start(backend.open(&clock)?, clock)).await;
+        let (backend, clock, accept_clock) = (config.backend.clone(), config.clock.clone(), config.accept_clock);
+        let store = tokio::task::spawn_blocking(move || Store::start(backend.open(&clock)?, clock, accept_clock)).await;
         let store = store.map_err(|_| Error::internal("opening the store panicked"))??;
 
         let stopping = CancellationToken::new();
-        let api = Api::new(store.clone(), tokens.clone(), stopping.clone())?;
+        let service = Service::new(store.clone(), tokens.clone(), stopping.clone());
         let shared = listener::Shared {
             tls: tls.map(Into::into),
-            outbox: api.outbox().clone(),
+            service: service.clone(),
             connections: Arc::new(Semaphore::new(connection_limit())),
             tasks: TaskTracker::new(),
             stopping,
@@ -64,16 +67,14 @@ impl Server {
         let mut server = Self { store, shared, address, admin_address, http_address: None };
         let shared = &server.shared;
         if let Some((http, address)) = bind(config.http_listen).await? {
-            shared.serve(http, console::router(api.clone(), config.console_planes()));
+            shared.serve(http, console::router(service.clone(), config.console_planes()));
             server.http_address = Some(address);
         }
 
-        api.set_health(Some(Health::Serving)).await;
-        shared.tasks.spawn(report_health(api.clone(), server.store.clone(), shared.stopping.clone()));
         shared.tasks.spawn(shared.stopping.clone().run_until_cancelled_owned(tokens.keep_fresh()));
-        shared.serve(main, (api.clone(), if admin.is_some() { Planes::Data } else { Planes::Both }));
+        shared.serve(main, Grpc::new(service.clone(), if admin.is_some() { Planes::Data } else { Planes::Both })?);
         if let Some(admin) = admin {
-            shared.serve(admin, (api, Planes::Control));
+            shared.serve(admin, Grpc::new(service, Planes::Control)?);
         }
         Ok(server)
     }
@@ -111,8 +112,12 @@ impl Server {
         let _ = tokio::time::timeout(FAREWELL, self.shared.tasks.wait()).await;
         self.shared.stopped.cancel();
         self.shared.tasks.wait().await;
-        let store = self.store.clone();
-        let _ = tokio::task::spawn_blocking(move || store.close()).await;
+        // Dropping the server waits for the engine's threads, and one may be in a sync that never returns.
+        let closing = tokio::task::spawn_blocking(move || {
+            self.store.close();
+            drop(self);
+        });
+        let _ = tokio::time::timeout(LONGEST_CLOSE, closing).await;
     }
 }
 
@@ -124,30 +129,22 @@ impl Drop for Server {
     }
 }
 
-impl Handler for (Api, Planes) {
+impl Handler for Grpc {
     const SPEAKS_HTTP1: bool = false;
 
-    async fn handle(self, request: http::Request<Body>) -> http::Response<Body> {
-        self.0.call(self.1, request).await
+    async fn handle(self, request: http::Request<Body>, connection: Arc<Connection>) -> http::Response<Body> {
+        self.answer(request, connection).await
     }
 }
 
 impl Handler for axum::Router {
     const SPEAKS_HTTP1: bool = true;
 
-    async fn handle(self, request: http::Request<Body>) -> http::Response<Body> {
+    async fn handle(self, mut request: http::Request<Body>, connection: Arc<Connection>) -> http::Response<Body> {
+        request.extensions_mut().insert(connection);
         let Ok(response) = tower::ServiceExt::oneshot(self, request).await;
         response.map(Body::new)
     }
-}
-
-async fn report_health(api: Api, store: Store, stopping: CancellationToken) {
-    let mut health = store.health();
-    while stopping.run_until_cancelled(health.changed()).await.is_some_and(|changed| changed.is_ok()) {
-        let now = *health.borrow_and_update();
-        api.set_health(Some(now)).await;
-    }
-    api.set_health(None).await;
 }
 
 /// Leaves descriptors to the storage engine, whose writes would fail without them.
@@ -165,7 +162,10 @@ mod tests {
     };
 
     use super::*;
-    use crate::model::Name;
+    use crate::{
+        model::{Kind, Name},
+        store::Admin,
+    };
 
     /// Whichever thread replies to the call that holds it, panics.
     struct Trap;
@@ -182,13 +182,21 @@ mod tests {
         let (name, trap) = (Name::new("container", "c").unwrap(), Waker::from(Arc::new(Trap)));
         // The reply can come before the trap is set. Unconstrained, the call is pending only for it.
         loop {
-            let mut call = pin!(tokio::task::unconstrained(server.store.delete_container(&name, false, None)));
+            let mut call = pin!(tokio::task::unconstrained(server.store.administer(
+                &name,
+                Admin::Delete { force: false },
+                None,
+                None
+            )));
             if call.as_mut().poll(&mut Context::from_waker(&trap)).is_pending() {
                 let death = tokio::time::timeout(Duration::from_secs(60), server.died()).await;
                 assert_eq!(death.unwrap().reason(), "STORE_DIED");
                 break;
             }
         }
-        assert_eq!(server.store.delete_container(&name, false, None).await.unwrap_err().kind(), Kind::Unavailable);
+        assert_eq!(
+            server.store.administer(&name, Admin::Delete { force: false }, None, None).await.unwrap_err().kind(),
+            Kind::Unavailable
+        );
     }
 }

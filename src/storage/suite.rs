@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use super::{Change, Changes, Effect, Lock, Storage, embedded::Embedded, postgres::Postgres};
+use super::{Changes, Effect, ItemChange, Lane, LeaseChange, Lock, Storage, embedded::Embedded, postgres::Postgres};
 use crate::{
     clock::Clock,
     model::{
-        Body, Container, Event, Header, Index, ItemKey, Lease, Name, PartitionKey, PartitionKeyPath, Position,
-        Settings, SettingsUpdate, Timestamp, Ttl, limits,
+        Body, Event, Header, Index, ItemKey, Lease, Name, NewContainer, PartitionKey, PartitionKeyPath, Position,
+        Result, SettingsUpdate, Shard, Subscription, Timestamp, Ttl, limits,
     },
 };
 
@@ -45,6 +45,9 @@ on_every_backend!(
     items_are_written_replaced_and_deleted,
     scans_resume_and_keep_partitions_together,
     the_longest_keys_fit,
+    a_touch_keeps_its_body_through_to_the_log,
+    subscriptions_are_added_changed_and_removed,
+    a_reused_revision_or_sequence_is_refused,
     indexes_are_ordered_and_bounded,
     an_expiration_moves_its_item_into_the_log,
     restored_events_are_kept_until_removed,
@@ -66,37 +69,57 @@ fn new_database() -> Postgres {
         tokio::spawn(connection);
         client.batch_execute(&format!("CREATE DATABASE {name} TEMPLATE template0")).await.unwrap();
     });
-    Postgres::connect(&format!("{server}/{name}"), None, Clock::system()).unwrap()
+    Postgres::connect(&format!("{server}/{name}"), None, Clock::system(), |_| unreachable!()).unwrap()
 }
 
 fn name(name: &str) -> Name {
     Name::new("container", name).unwrap()
 }
 
-fn create(storage: &dyn Storage, called: &str) -> Arc<Container> {
+fn create(storage: &dyn Storage, called: &str) -> Arc<Shard> {
     let partition_key_path = PartitionKeyPath::new("/key").unwrap();
-    let settings = Settings { partition_key_path, default_ttl: Some(Ttl::NEVER), others: SettingsUpdate::default() };
-    let container = Arc::new(Container::new(name(called), settings, rand::random(), Timestamp(-5)));
-    let mut transaction = storage.begin().unwrap();
-    assert!(matches!(transaction.lock(&container.name, true).unwrap(), Lock::Absent));
+    let settings =
+        NewContainer { partition_key_path, default_ttl: Some(Ttl::NEVER), others: SettingsUpdate::default() };
+    let mut shard = Shard::new(name(called), settings, rand::random(), Timestamp(-5));
+    // The items of these tests count their revisions from 1.
+    shard.state.last_revision = 0;
+    let container = Arc::new(shard);
+    let mut transaction = storage.begin(Lane::Fast).unwrap();
+    assert!(matches!(transaction.lock(container.name(), true).unwrap(), Lock::Absent));
     transaction.commit(vec![Changes::new(container.clone(), Effect::Durable)]).unwrap();
     container
 }
 
-fn commit(storage: &dyn Storage, container: &Arc<Container>, fill: impl FnOnce(&mut Changes)) {
-    let mut changes = Changes::new(container.clone(), Effect::Durable);
-    fill(&mut changes);
-    let mut transaction = storage.begin().unwrap();
-    assert!(matches!(transaction.lock(&container.name, false).unwrap(), Lock::Held(_)));
-    transaction.commit(vec![changes]).unwrap();
+/// Commits changes to the shard as it is stored, with its counters moved past the numbers that they use.
+fn commit(storage: &dyn Storage, container: &Arc<Shard>, fill: impl FnOnce(&mut Changes)) {
+    try_commit(storage, container, |changes| {
+        fill(changes);
+        let state = &mut Arc::make_mut(&mut changes.shard).state;
+        let revisions = changes.items.iter().filter_map(|change| Some(change.new.as_ref()?.revision));
+        state.last_revision = revisions.fold(state.last_revision, u64::max);
+        state.log.last += changes.expirations.len() as u64;
+    })
+    .unwrap();
 }
 
-fn put(storage: &dyn Storage, container: &Arc<Container>, items: &[Stored]) {
+fn try_commit(storage: &dyn Storage, container: &Arc<Shard>, fill: impl FnOnce(&mut Changes)) -> Result<()> {
+    let mut transaction = storage.begin(Lane::Fast).unwrap();
+    let Lock::Held(stored) = transaction.lock(container.name(), false).unwrap() else { panic!("it is not held") };
+    let mut changes = Changes::new(stored, Effect::Durable);
+    fill(&mut changes);
+    transaction.commit(vec![changes])
+}
+
+fn put(storage: &dyn Storage, container: &Arc<Shard>, items: &[Stored]) {
     commit(storage, container, |changes| changes.items = items.iter().map(|item| change(None, Some(item))).collect());
 }
 
-fn change(old: Option<&Stored>, new: Option<&Stored>) -> Change<Header, Stored> {
-    Change { old: old.map(|(header, _)| header.clone()), new: new.cloned() }
+fn change(old: Option<&Stored>, new: Option<&Stored>) -> ItemChange {
+    ItemChange {
+        old: old.map(|old| old.0.clone()),
+        new: new.map(|new| new.0.clone()),
+        body: new.map(|new| new.1.clone()),
+    }
 }
 
 fn text(text: &str) -> PartitionKey {
@@ -106,7 +129,18 @@ fn text(text: &str) -> PartitionKey {
 fn item(partition: &PartitionKey, id: &str, revision: u64, write_millis: i64, ttl: Option<i32>) -> Stored {
     let body = Body(format!(r#"{{"revision":{revision}}}"#).into());
     let (key, ttl) = (ItemKey::new(partition, id).unwrap(), ttl.map(|seconds| Ttl::new(seconds).unwrap()));
-    (Header { key, revision, write_time: Timestamp(write_millis), ttl, bytes: body.0.len() as u32 }, body)
+    (
+        Header {
+            key,
+            revision,
+            body_revision: revision,
+            update_time: Timestamp(write_millis),
+            countdown_start: Timestamp(write_millis),
+            ttl,
+            bytes: body.0.len() as u32,
+        },
+        body,
+    )
 }
 
 fn plain(id: &str, revision: u64) -> Stored {
@@ -117,8 +151,8 @@ fn event(sequence: u64, (item, _): &Stored, has_body: bool) -> Event {
     Event { sequence, item: item.clone(), deadline: Timestamp(-2), record_time: Timestamp(-1), has_body }
 }
 
-fn grant(subscription: u64, lease: Lease) -> (u64, Change<Lease, Lease>) {
-    (subscription, Change { old: None, new: Some(lease) })
+fn grant(subscription: u64, lease: Lease) -> LeaseChange {
+    LeaseChange { subscription, old: None, new: Some(lease) }
 }
 
 fn revisions(headers: &[Header]) -> Vec<u64> {
@@ -126,7 +160,7 @@ fn revisions(headers: &[Header]) -> Vec<u64> {
 }
 
 /// Every item with its body, by revision.
-fn contents(storage: &dyn Storage, container: &Container) -> Vec<Stored> {
+fn contents(storage: &dyn Storage, container: &Shard) -> Vec<Stored> {
     let snapshot = storage.snapshot().unwrap();
     let mut headers = snapshot.scan(container, None, None, ALL).unwrap();
     headers.sort_by_key(|header| header.revision);
@@ -137,37 +171,40 @@ fn contents(storage: &dyn Storage, container: &Container) -> Vec<Stored> {
 fn records_come_back_whole_and_in_byte_order(storage: &dyn Storage) {
     let [accent, lower, quoted, upper] = ["é", "a", "a'\" b", "Z"].map(|called| create(storage, called));
     let snapshot = storage.snapshot().unwrap();
-    assert_eq!(snapshot.containers(None, ALL).unwrap(), [upper.clone(), lower.clone(), quoted.clone(), accent]);
-    assert_eq!(snapshot.containers(Some(&name("Zz")), 2).unwrap(), [lower.clone(), quoted]);
-    assert_eq!(snapshot.container(&name("A")).unwrap(), None);
-    assert!(matches!(storage.begin().unwrap().lock(&name("A"), false).unwrap(), Lock::Absent));
+    assert_eq!(snapshot.shards(None, ALL).unwrap(), [upper.clone(), lower.clone(), quoted.clone(), accent]);
+    assert_eq!(snapshot.shards(Some(&name("Zz")), 2).unwrap(), [lower.clone(), quoted]);
+    assert_eq!(snapshot.shard(&name("A")).unwrap(), None);
+    assert!(matches!(storage.begin(Lane::Fast).unwrap().lock(&name("A"), false).unwrap(), Lock::Absent));
 
-    let hinted = Arc::new(Container { signal: u64::MAX, ..Container::clone(&lower) });
-    commit(storage, &hinted, |changes| changes.effect = Effect::Hint);
-    assert!(matches!(storage.begin().unwrap().lock(&lower.name, true).unwrap(), Lock::Held(held) if held == hinted));
-    assert_eq!(storage.signals(&["a", "A", "Z"].map(name)).unwrap(), [Some(u64::MAX), None, Some(upper.signal)]);
+    let mut hinted = lower.clone();
+    Arc::make_mut(&mut hinted).state.signal = u64::MAX;
+    commit(storage, &lower, |changes| (changes.shard, changes.effect) = (hinted.clone(), Effect::Hint));
+    assert!(
+        matches!(storage.begin(Lane::Fast).unwrap().lock(lower.name(), true).unwrap(), Lock::Held(held) if held == hinted)
+    );
+    assert_eq!(storage.signals(&["a", "A", "Z"].map(name)).unwrap(), [Some(u64::MAX), None, Some(upper.state.signal)]);
     storage.tend().unwrap();
     storage.disk_bytes().unwrap();
 }
 
 fn a_transaction_that_is_dropped_changes_nothing(storage: &dyn Storage) {
-    assert!(matches!(storage.begin().unwrap().lock(&name("c"), true).unwrap(), Lock::Absent));
-    let mut transaction = storage.begin().unwrap();
+    assert!(matches!(storage.begin(Lane::Fast).unwrap().lock(&name("c"), true).unwrap(), Lock::Absent));
+    let mut transaction = storage.begin(Lane::Fast).unwrap();
     transaction.lock(&name("d"), true).unwrap();
     transaction.commit(Vec::new()).unwrap();
-    assert_eq!(storage.snapshot().unwrap().containers(None, ALL).unwrap(), []);
+    assert_eq!(storage.snapshot().unwrap().shards(None, ALL).unwrap(), []);
 }
 
 fn a_snapshot_does_not_change(storage: &dyn Storage) {
     let (container, old, new) = (create(storage, "c"), plain("a", 1), plain("a", 2));
     put(storage, &container, std::slice::from_ref(&old));
     let snapshot = storage.snapshot().unwrap();
-    assert_eq!(snapshot.container(&container.name).unwrap().as_ref(), Some(&container));
+    let container = snapshot.shard(container.name()).unwrap().unwrap();
 
     commit(storage, &container, |changes| changes.items = vec![change(Some(&old), Some(&new))]);
     commit(storage, &container, |changes| changes.effect = Effect::Delete);
     storage.reclaim().unwrap();
-    assert_eq!(snapshot.container(&container.name).unwrap().as_ref(), Some(&container));
+    assert_eq!(snapshot.shard(container.name()).unwrap().as_ref(), Some(&container));
     let headers = snapshot.scan(&container, None, None, ALL).unwrap();
     assert_eq!((snapshot.bodies(&container, &headers).unwrap(), headers), (vec![old.1], vec![old.0]));
 }
@@ -185,8 +222,8 @@ fn items_are_written_replaced_and_deleted(storage: &dyn Storage) {
     });
     assert!(contents(storage, &container) == [third.clone(), large.clone()]);
 
-    let mut transaction = storage.begin().unwrap();
-    transaction.lock(&container.name, false).unwrap();
+    let mut transaction = storage.begin(Lane::Fast).unwrap();
+    transaction.lock(container.name(), false).unwrap();
     let keys = [&third, &nul, &first, &third].map(|(header, _)| header.key.clone());
     let expected = [Some(third.0.clone()), None, Some(large.0), Some(third.0.clone())];
     assert_eq!(transaction.headers(&container, &keys).unwrap(), expected);
@@ -331,8 +368,10 @@ fn leases_are_found_by_sequence_and_by_return(storage: &dyn Storage) {
     assert_eq!(snapshot.returning(&container, 7, three.position(), Timestamp(30), ALL).unwrap(), [three]);
 
     commit(storage, &container, |changes| {
-        changes.leases =
-            vec![(7, Change { old: Some(one), new: None }), (7, Change { old: Some(two), new: Some(renewed) })];
+        changes.leases = vec![
+            LeaseChange { subscription: 7, old: Some(one), new: None },
+            LeaseChange { subscription: 7, old: Some(two), new: Some(renewed) },
+        ];
     });
     let snapshot = storage.snapshot().unwrap();
     assert_eq!(snapshot.returning(&container, 7, START, Timestamp::MAX, ALL).unwrap(), [three, renewed]);
@@ -350,7 +389,7 @@ fn a_deleted_container_leaves_nothing_and_takes_nothing_else(storage: &dyn Stora
         container
     });
     commit(storage, &doomed, |changes| changes.effect = Effect::Delete);
-    assert_eq!(storage.snapshot().unwrap().container(&doomed.name).unwrap(), None);
+    assert_eq!(storage.snapshot().unwrap().shard(doomed.name()).unwrap(), None);
     let recreated = create(storage, "c");
     storage.reclaim().unwrap();
 
@@ -364,4 +403,69 @@ fn a_deleted_container_leaves_nothing_and_takes_nothing_else(storage: &dyn Stora
         ];
         assert_eq!(counts, [count; 4]);
     }
+}
+
+fn a_touch_keeps_its_body_through_to_the_log(storage: &dyn Storage) {
+    let (container, stored) = (create(storage, "c"), plain("a", 1));
+    put(storage, &container, std::slice::from_ref(&stored));
+    let new = Header { revision: 2, update_time: Timestamp(5), countdown_start: Timestamp(9), ..stored.0.clone() };
+    commit(storage, &container, |changes| {
+        changes.items = vec![ItemChange { old: Some(stored.0), new: Some(new), body: None }]
+    });
+
+    let [touched] = &contents(storage, &container)[..] else { panic!("one item was stored") };
+    assert_eq!((touched.0.revision, touched.0.countdown_start, &touched.1), (2, Timestamp(9), &stored.1));
+    let from = Position { time: Timestamp(9), number: 0 };
+    let snapshot = storage.snapshot().unwrap();
+    assert_eq!(
+        snapshot.seek(&container, Index::Inherited, START, Timestamp(99)).unwrap(),
+        Position { number: 2, ..from }
+    );
+    assert_eq!(snapshot.seek(&container, Index::Inherited, START, Timestamp(8)).unwrap(), from);
+
+    commit(storage, &container, |changes| changes.expirations = vec![event(1, touched, true)]);
+    let snapshot = storage.snapshot().unwrap();
+    assert_eq!(snapshot.event_bodies(&container, &snapshot.events(&container, 0, ALL).unwrap()).unwrap(), [stored.1]);
+}
+
+fn subscriptions_are_added_changed_and_removed(storage: &dyn Storage) {
+    let container = create(storage, "c");
+    let subscription = |id, delivered| Subscription {
+        id,
+        name: name(&id.to_string()),
+        create_time: Timestamp(1),
+        max_backlog_age: (id == 2).then_some(std::time::Duration::new(3, 4)),
+        delivered,
+        lease_count: 5,
+        lease_head: Position::END,
+        first_lease: 6,
+        backlog_since: Timestamp(7),
+        dropped_count: 8,
+        deleted: false,
+    };
+    for next in
+        [vec![subscription(2, 0), subscription(256, 0)], vec![subscription(256, 9), subscription(300, 0)], vec![]]
+    {
+        commit(storage, &container, |changes| *Arc::make_mut(&mut changes.shard).subscriptions_mut() = next.clone());
+        assert_eq!(*storage.snapshot().unwrap().shard(container.name()).unwrap().unwrap().subscriptions, next);
+    }
+}
+
+fn a_reused_revision_or_sequence_is_refused(storage: &dyn Storage) {
+    let (container, items) = (create(storage, "c"), [plain("a", 1), plain("b", 2)]);
+    put(storage, &container, &items);
+    commit(storage, &container, |changes| changes.expirations = vec![event(1, &items[0], true)]);
+
+    type Fault<'a> = &'a dyn Fn(&mut Changes);
+    let faults: [(&str, Fault); 4] = [
+        ("reuse a revision", &|changes| changes.shard = container.clone()),
+        ("reuse a revision", &|changes| changes.items = vec![change(None, Some(&plain("c", 2)))]),
+        ("sequence number", &|changes| changes.expirations = vec![event(1, &items[1], true)]),
+        ("take the time back", &|changes| Arc::make_mut(&mut changes.shard).state.floor = Timestamp(-6)),
+    ];
+    for (cause, fault) in faults {
+        let refusal = try_commit(storage, &container, fault).unwrap_err();
+        assert!(refusal.to_string().contains(cause), "{refusal}");
+    }
+    assert_eq!(contents(storage, &container), items[1..]);
 }

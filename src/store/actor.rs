@@ -1,146 +1,201 @@
-//! The actor's step: take some containers, decide, commit once, and only then reply.
+//! The actor's step: take some shards, decide, commit once, and only then reply.
 //!
-//! The actor holds no state of its own. Each turn starts from the record that storage supplies
-//! under its lock, so a failed commit leaves nothing to undo, and other nodes may take turns too.
+//! The actor holds no state of its own. Each turn starts from the shard that storage supplies under
+//! its lock, so a failed commit leaves nothing to undo, and other nodes may take turns too.
+//!
+//! Steps run in two lanes. Every shard starts in the fast one, where a step is short. A turn that
+//! meets long work there, such as a patch of a large item or a walk over many tombstones, is dropped
+//! and run again in the slow lane, which has a thread of its own. So it holds up no other shard.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use tokio::sync::watch;
 
 use super::{
-    Shared,
-    command::Command,
-    mailbox::Work,
+    command::Answer,
+    local::Locals,
+    mailbox::{Mailbox, Postponed, Work},
+    time::Time,
     turn::{self, Decision, Share},
 };
 use crate::{
     model::{Error, Result, Timestamp},
-    storage::{Effect, Lock, Transaction},
+    storage::{Changes, Effect, Lane, Lock, Storage, Transaction},
 };
 
-/// What one step does at most, shared evenly among its containers. Each still gets one command.
-const STEP: Share = Share { commands: usize::MAX, weight: 1024, purge: 512, bytes: 4 << 20 };
-/// How long a container's background work rests after a fault.
+/// What one step does at most, shared evenly among its shards. Each still gets one command.
+const STEP: Share = Share { commands: usize::MAX, weight: 1024, purge: 512, bytes: 4 << 20, lane: Lane::Fast };
+/// A step that has been deciding for this long, as on a slow disk, takes no further shard.
+const LONGEST_DECISION: Duration = Duration::from_millis(10);
+/// How long a shard's background work rests after a fault.
 const RETRY_DELAY: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    Serving,
+    /// Commits fail. A database may come back; a disk needs a restart.
+    Failing,
+    /// One of the store's threads has panicked.
+    Dead,
+}
+
+pub struct Actor {
+    pub storage: Arc<dyn Storage>,
+    pub time: Arc<Time>,
+    pub mailbox: Arc<Mailbox>,
+    pub locals: Arc<Locals>,
+    pub health: watch::Sender<Health>,
+    pub commit_seconds: Histogram,
+    /// From an item's deadline until its expiration is durable.
+    pub expiry_lag_seconds: Histogram,
+}
 
 /// A step that is decided, and not yet committed.
 pub struct Step<'a> {
-    shared: &'a Shared,
+    actor: &'a Actor,
     transaction: Result<Box<dyn Transaction>>,
     works: Vec<Work>,
-    /// With each one's place in `works`.
+    /// With each one's index in `works`.
     decisions: Vec<(usize, Decision)>,
 }
 
-pub fn run(shared: &Shared) {
-    while shared.mailbox.wait(&shared.time) {
-        if let Some(step) = Step::decide(shared) {
-            step.commit();
+impl Actor {
+    pub fn new(storage: Arc<dyn Storage>, time: Time) -> Self {
+        let mailbox = Arc::new(Mailbox::default());
+        let seconds = || Histogram::new(exponential_buckets(0.000_25, 2.0, 20));
+        Self {
+            storage,
+            time: Arc::new(time),
+            locals: Arc::new(Locals::new(mailbox.clone())),
+            mailbox,
+            health: watch::Sender::new(Health::Serving),
+            commit_seconds: seconds(),
+            expiry_lag_seconds: seconds(),
         }
     }
-}
 
-impl<'a> Step<'a> {
-    /// `None` if no container is ready.
-    pub fn decide(shared: &'a Shared) -> Option<Self> {
-        let mut works = shared.mailbox.take(shared.time.now(), shared.traits.containers_per_transaction);
+    /// Makes steps until the mailbox is closed.
+    pub fn run(&self, lane: Lane) {
+        while self.mailbox.wait(lane, &self.time) {
+            self.decide(lane).into_iter().for_each(Step::commit);
+        }
+    }
+
+    /// Makes one last step, for a heartbeat that is due, and closes storage. No step may be under way.
+    pub fn finish(&self) {
+        if *self.health.borrow() == Health::Serving {
+            self.decide(Lane::Fast).into_iter().for_each(Step::commit);
+        }
+        if let Err(error) = self.storage.close() {
+            tracing::debug!(%error, "statistics were not saved");
+        }
+    }
+
+    /// `None` if no shard is ready.
+    pub fn decide(&self, lane: Lane) -> Option<Step<'_>> {
+        let most = if lane == Lane::Fast { self.storage.traits().shards_per_transaction } else { 1 };
+        let mut works = self.mailbox.take(lane, self.time.now(), most);
         if works.is_empty() {
             return None;
         }
-        let share = STEP.divided(works.len());
-        let mut transaction = shared.storage.begin();
+        let share = Share { lane, ..STEP.divided(works.len()) };
+        let mut transaction = self.storage.begin(lane);
         let (mut decisions, mut bytes) = (Vec::new(), 0);
-        for (place, work) in works.iter_mut().enumerate() {
-            if bytes >= STEP.bytes {
-                work.skipped = true;
+        let end = self.time.clock().read().monotonic + LONGEST_DECISION;
+        for (index, work) in works.iter_mut().enumerate() {
+            if index > 0 && (bytes >= STEP.bytes || self.time.clock().read().monotonic > end) {
+                work.postponed = Some(Postponed::StepWasFull);
                 continue;
             }
             let decision = match &mut transaction {
-                Ok(transaction) => take_turn(shared, &mut **transaction, work, share),
+                Ok(transaction) => self.take_turn(&mut **transaction, work, share),
                 Err(error) => Err(error.clone()),
             };
             match decision {
                 Ok(None) => {}
                 Ok(Some(decision)) => {
                     bytes += decision.bytes;
-                    decisions.push((place, decision));
+                    decisions.push((index, decision));
                 }
-                Err(error) => fail(shared, work, &error),
+                Err(error) if error.is_slow_path() => work.postponed = Some(Postponed::NeedsSlowLane),
+                Err(error) => {
+                    // None of the commands has had any effect.
+                    work.commands.drain(..).for_each(|command| command.answer(Err(error.clone())));
+                    self.rest(work, &error);
+                }
             }
         }
-        Some(Self { shared, transaction, works, decisions })
+        Some(Step { actor: self, transaction, works, decisions })
     }
 
+    /// `None` if there is nothing to commit: the shard is absent, or locked by another node.
+    fn take_turn(&self, transaction: &mut dyn Transaction, work: &mut Work, share: Share) -> Result<Option<Decision>> {
+        let creating = work.commands.front().is_some_and(|command| command.request.creates());
+        let decision = match transaction.lock(&work.name, creating)? {
+            Lock::Held(shard) => {
+                let share = Share { commands: self.mailbox.top_up(work), ..share };
+                Some(turn::take(&*transaction, &self.locals.get(&shard), &self.time, &shard, &work.commands, share)?)
+            }
+            Lock::Absent => turn::take_absent(&work.name, self.time.now(), &mut work.commands),
+            Lock::Busy => {
+                work.wake_time = Some(self.time.now());
+                return Ok(None);
+            }
+        };
+        work.wake_time = decision.as_ref().and_then(|decision| decision.changes.wake_time);
+        Ok(decision)
+    }
+
+    fn rest(&self, work: &mut Work, error: &Error) {
+        // While storage as a whole is failing, that has been logged once, and is enough.
+        if *self.health.borrow() == Health::Serving {
+            tracing::error!(container = ?&*work.name, %error, "a step failed");
+        }
+        work.wake_time = Some(self.time.now() + RETRY_DELAY);
+    }
+}
+
+impl Step<'_> {
     pub fn commit(self) {
-        let Self { shared, transaction, mut works, decisions } = self;
-        let (mut changes, mut results) = (Vec::new(), Vec::new());
-        for (place, decision) in decisions {
-            let deadlines: Vec<Timestamp> = decision.changes.expirations.iter().map(|event| event.deadline).collect();
-            results.push((
-                place,
-                decision.changes.container.clone(),
-                decision.changes.effect,
-                deadlines,
-                decision.replies,
-            ));
-            changes.push(decision.changes);
+        let Self { actor, transaction, mut works, decisions } = self;
+        let (mut all_changes, mut results) = (Vec::new(), Vec::new());
+        for (index, Decision { changes, answers, .. }) in decisions {
+            let Changes { shard, effect, expirations, .. } = &changes;
+            let deadlines: Vec<Timestamp> = expirations.iter().map(|event| event.deadline).collect();
+            results.push((index, shard.clone(), *effect, deadlines, answers));
+            all_changes.push(changes);
         }
 
         let start = Instant::now();
-        let durable = changes.iter().any(|changes| changes.effect != Effect::Hint);
-        let outcome = transaction.and_then(|transaction| transaction.commit(changes));
+        let durable = all_changes.iter().any(|changes| changes.effect != Effect::Hint);
+        let outcome = transaction.and_then(|transaction| transaction.commit(all_changes));
         if durable && outcome.is_ok() {
-            shared.timings.commit.observe(start.elapsed().as_secs_f64());
+            actor.commit_seconds.observe(start.elapsed().as_secs_f64());
         }
 
-        let now = shared.time.now();
-        for (place, container, effect, deadlines, replies) in results {
+        let now = actor.time.now();
+        for (index, shard, effect, deadlines, answers) in results {
+            let work = &mut works[index];
             match &outcome {
-                Ok(()) if effect == Effect::Delete => shared.hubs.remove(&container.name),
+                Ok(()) if effect == Effect::Delete => actor.locals.remove(shard.name()),
                 Ok(()) => {
-                    shared.hubs.publish(&container);
+                    actor.locals.publish(&shard);
                     for deadline in deadlines {
-                        shared.timings.expiry_lag.observe(now.since(deadline).as_secs_f64());
+                        actor.expiry_lag_seconds.observe(now.since(deadline).as_secs_f64());
                     }
                 }
-                Err(error) => rest(shared, &mut works[place], error),
+                Err(error) => actor.rest(work, error),
             }
-            replies.send(&outcome);
+            // A refusal waits for the commit too, since it may rest on an earlier command's change.
+            let after_commit = |answer: Result<Answer>| outcome.clone().and(answer);
+            for (command, answer) in work.commands.drain(..answers.len()).zip(answers) {
+                command.answer(after_commit(answer));
+            }
         }
-        shared.mailbox.give_back(works);
+        actor.mailbox.give_back(works);
     }
-}
-
-/// `None` if there is nothing to commit: the container is absent, or locked by another node.
-fn take_turn(
-    shared: &Shared,
-    transaction: &mut dyn Transaction,
-    work: &mut Work,
-    share: Share,
-) -> Result<Option<Decision>> {
-    let decision = match transaction.lock(&work.name, work.commands.front().is_some_and(Command::creates))? {
-        Lock::Held(container) => {
-            let share = Share { commands: shared.mailbox.top_up(work), ..share };
-            Some(turn::take(shared, transaction, container, &mut work.commands, share)?)
-        }
-        Lock::Absent => turn::take_absent(shared, &work.name, &mut work.commands),
-        Lock::Busy => {
-            work.wake_time = Some(shared.time.now());
-            return Ok(None);
-        }
-    };
-    work.wake_time = decision.as_ref().and_then(|decision| decision.changes.wake_time);
-    Ok(decision)
-}
-
-/// Refuses a container's waiting commands, none of which has had any effect.
-fn fail(shared: &Shared, work: &mut Work, error: &Error) {
-    work.commands.drain(..).for_each(|command| command.refuse(error.clone()));
-    rest(shared, work, error);
-}
-
-fn rest(shared: &Shared, work: &mut Work, error: &Error) {
-    // While storage as a whole is failing, that has been logged once, and is enough.
-    if *shared.health.borrow() == super::Health::Serving {
-        tracing::error!(container = ?&*work.name, %error, "a step failed");
-    }
-    work.wake_time = Some(shared.time.now() + RETRY_DELAY);
 }

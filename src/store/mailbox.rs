@@ -1,7 +1,8 @@
-//! What waits for the actor: a queue of commands and a timer for each container.
+//! What waits for the actor: a queue of commands and a timer for each shard.
 //!
-//! Containers with work take turns in the order in which they became ready, so a busy one cannot
-//! crowd out another. A container is with at most one of the actor's threads at a time.
+//! Shards with work take turns in the order in which they became ready, so a busy one cannot crowd
+//! out another. A shard is with at most one of the actor's threads at a time. The mailbox sets no
+//! bound of its own: each command's ticket holds its share of memory.
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -11,35 +12,35 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 
 use super::{command::Command, time::Time};
-use crate::model::{Error, Name, Result, Timestamp};
+use crate::{
+    model::{Error, Name, Result, Timestamp},
+    storage::Lane,
+};
 
-const TOTAL_BYTES: usize = 96 << 20;
-const CONTAINER_BYTES: usize = 48 << 20;
 /// A group of commands is not split below this, since each part costs a sync.
 const SMALLEST_SPLIT: usize = 32;
-/// The actor looks at the clock at least this often, in case it has stepped.
+/// The actor looks at the clock at least this often, in case it has stepped or the machine has slept.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Mailbox {
     state: Mutex<State>,
-    changed: Condvar,
+    /// By [`Lane`].
+    changed: [Condvar; 2],
 }
 
 #[derive(Default)]
 struct State {
     queues: HashMap<Name, Queue>,
-    ready: VecDeque<Name>,
+    /// By [`Lane`].
+    ready: [VecDeque<Name>; 2],
     timers: BTreeSet<(Timestamp, Name)>,
-    bytes: usize,
     closed: bool,
 }
 
 #[derive(Default)]
 struct Queue {
     commands: VecDeque<Command>,
-    /// Of `commands`, and of those that are with the actor.
-    bytes: usize,
     /// How many commands the last turn was offered.
     last_offer: usize,
     /// In `ready`, or with the actor.
@@ -48,85 +49,106 @@ struct Queue {
     timer: Option<Timestamp>,
 }
 
-/// A container that the actor has taken. It gives back the commands that it did not get to.
+/// A shard that the actor has taken. It gives back the commands that it did not get to.
 pub struct Work {
     pub name: Name,
     pub commands: VecDeque<Command>,
     pub wake_time: Option<Timestamp>,
-    /// The step was full before its turn, so it goes first in the next.
-    pub skipped: bool,
-    taken_bytes: usize,
+    pub postponed: Option<Postponed>,
+}
+
+/// Why a shard did not have its turn.
+#[derive(Clone, Copy)]
+pub enum Postponed {
+    /// It goes first in the next step.
+    StepWasFull,
+    NeedsSlowLane,
 }
 
 impl Mailbox {
-    pub fn send(&self, name: &Name, command: Command) -> Result<()> {
-        self.push(name, [command], true)
+    /// The commands stay in order.
+    pub fn send(&self, name: &Name, commands: impl IntoIterator<Item = Command>) -> Result<()> {
+        let state = &mut *self.state.lock();
+        if state.closed {
+            return Err(Error::shutting_down());
+        }
+        let queue = state.queues.entry(name.clone()).or_default();
+        queue.commands.extend(commands);
+        if !std::mem::replace(&mut queue.active, true) {
+            if let Some(time) = queue.timer {
+                state.timers.remove(&(time, name.clone()));
+            }
+            state.ready[Lane::Fast as usize].push_back(name.clone());
+            self.changed[Lane::Fast as usize].notify_one();
+        }
+        Ok(())
     }
 
-    /// Sends commands, which stay in order, past the limit on bytes: the caller bounds them.
-    pub fn send_all(&self, name: &Name, commands: Vec<Command>) -> Result<()> {
-        self.push(name, commands, false)
-    }
-
-    /// Gives a container a turn by `time`.
+    /// Gives a shard a turn by `time`.
     pub fn wake_by(&self, name: &Name, time: Timestamp) {
         self.state.lock().set_timer(name, time);
-        self.changed.notify_one();
+        self.changed[Lane::Fast as usize].notify_one();
     }
 
     /// Has the actor look at the clock.
     pub fn nudge(&self) {
         let _state = self.state.lock();
-        self.changed.notify_all();
+        self.changed[Lane::Fast as usize].notify_all();
     }
 
+    /// Refuses the commands that are waiting, and all later ones.
     pub fn close(&self) {
         let mut state = self.state.lock();
         state.closed = true;
         for command in state.queues.values_mut().flat_map(|queue| queue.commands.drain(..)) {
-            command.refuse(Error::shutting_down());
+            command.answer(Err(Error::shutting_down()));
         }
-        self.changed.notify_all();
+        self.changed.iter().for_each(|changed| _ = changed.notify_all());
     }
 
     pub fn is_closed(&self) -> bool {
         self.state.lock().closed
     }
 
-    /// Blocks until some container is ready, or returns false because the mailbox has closed.
-    pub fn wait(&self, time: &Time) -> bool {
-        let mut state = self.state.lock();
+    /// Blocks until some shard is ready, or returns false because the mailbox has closed.
+    pub fn wait(&self, lane: Lane, time: &Time) -> bool {
+        let (mut state, changed) = (self.state.lock(), &self.changed[lane as usize]);
         while !state.closed {
-            state.fire_timers(time.now());
-            if !state.ready.is_empty() {
+            if lane == Lane::Fast {
+                state.fire_timers(time.now());
+            }
+            if !state.ready[lane as usize].is_empty() {
                 return true;
             }
-            let next = state.timers.first().map(|(next, _)| time.until(*next));
-            let sleep =
-                next.filter(|_| time.clock().manual().is_none()).map_or(LONGEST_SLEEP, |next| next.min(LONGEST_SLEEP));
-            self.changed.wait_for(&mut state, sleep);
+            if lane == Lane::Slow {
+                changed.wait(&mut state);
+                continue;
+            }
+            let next = state.timers.first().filter(|_| time.clock().manual().is_none());
+            let sleep = next.map_or(LONGEST_SLEEP, |(next, _)| time.until(*next).min(LONGEST_SLEEP));
+            changed.wait_for(&mut state, sleep);
         }
         false
     }
 
-    /// Takes up to `most` of the containers that are ready at `now`.
-    pub fn take(&self, now: Timestamp, most: usize) -> Vec<Work> {
+    /// Takes up to `most` of the shards that are ready at `now`.
+    pub fn take(&self, lane: Lane, now: Timestamp, most: usize) -> Vec<Work> {
         let state = &mut *self.state.lock();
         state.fire_timers(now);
-        let taken = state.ready.drain(..most.min(state.ready.len())).map(|name| {
+        let ready = &mut state.ready[lane as usize];
+        let taken = ready.drain(..most.min(ready.len())).map(|name| {
             let queue = state.queues.entry(name.clone()).or_default();
-            let commands = std::mem::take(&mut queue.commands);
-            Work { name, commands, wake_time: queue.timer.take(), skipped: false, taken_bytes: queue.bytes }
+            Work { name, commands: std::mem::take(&mut queue.commands), wake_time: queue.timer.take(), postponed: None }
         });
         let taken = taken.collect();
-        if !state.ready.is_empty() {
-            self.changed.notify_one();
+        if !state.ready[Lane::Fast as usize].is_empty() {
+            self.changed[Lane::Fast as usize].notify_one();
         }
         taken
     }
 
-    /// Adds the commands that came while the actor waited for the container's lock, and returns how
-    /// many the turn should run.
+    /// Adds the commands that came while the actor waited for the shard's lock, and returns how many
+    /// the turn should run.
     ///
     /// That is about half of those in circulation: the ones waiting, and the ones last answered,
     /// whose callers are about to send more. With all of them in one group, the network would rest
@@ -135,7 +157,6 @@ impl Mailbox {
         let mut state = self.state.lock();
         let queue = state.queues.entry(work.name.clone()).or_default();
         work.commands.append(&mut queue.commands);
-        work.taken_bytes = queue.bytes;
         let waiting = work.commands.len();
         queue.last_offer = waiting.min(SMALLEST_SPLIT.max((waiting + queue.last_offer).div_ceil(2)));
         queue.last_offer
@@ -143,58 +164,30 @@ impl Mailbox {
 
     pub fn give_back(&self, works: Vec<Work>) {
         let state = &mut *self.state.lock();
-        // In reverse, so that the skipped ones keep their order at the front.
-        for Work { name, mut commands, wake_time, skipped, taken_bytes } in works.into_iter().rev() {
+        // In reverse, so that those for which the step had no room keep their order at the front.
+        for Work { name, mut commands, wake_time, postponed } in works.into_iter().rev() {
             if state.closed {
-                commands.drain(..).for_each(|command| command.refuse(Error::shutting_down()));
+                commands.drain(..).for_each(|command| command.answer(Err(Error::shutting_down())));
             }
             let queue = state.queues.entry(name.clone()).or_default();
-            let freed = taken_bytes - commands.iter().map(Command::bytes).sum::<usize>();
-            queue.bytes -= freed;
-            state.bytes -= freed;
             if !commands.is_empty() {
                 commands.append(&mut queue.commands);
                 queue.commands = commands;
             }
             queue.timer = queue.timer.into_iter().chain(wake_time).min();
-            queue.active = skipped || !queue.commands.is_empty();
-            match queue.timer {
-                _ if skipped => state.ready.push_front(name),
-                _ if queue.active => state.ready.push_back(name),
-                Some(time) => drop(state.timers.insert((time, name))),
-                None => drop(state.queues.remove(&name)),
+            queue.active = postponed.is_some() || !queue.commands.is_empty();
+            match (postponed, queue.timer) {
+                (Some(Postponed::StepWasFull), _) => state.ready[Lane::Fast as usize].push_front(name),
+                (Some(Postponed::NeedsSlowLane), _) => {
+                    state.ready[Lane::Slow as usize].push_back(name);
+                    self.changed[Lane::Slow as usize].notify_one();
+                }
+                _ if queue.active => state.ready[Lane::Fast as usize].push_back(name),
+                (_, Some(time)) => drop(state.timers.insert((time, name))),
+                (_, None) => drop(state.queues.remove(&name)),
             }
         }
-        self.changed.notify_one();
-    }
-
-    fn push(
-        &self,
-        name: &Name,
-        commands: impl AsRef<[Command]> + IntoIterator<Item = Command>,
-        limited: bool,
-    ) -> Result<()> {
-        let bytes: usize = commands.as_ref().iter().map(Command::bytes).sum();
-        let state = &mut *self.state.lock();
-        if state.closed {
-            return Err(Error::shutting_down());
-        }
-        let queued = state.queues.get(name).map_or(0, |queue| queue.bytes);
-        if limited && (state.bytes + bytes > TOTAL_BYTES || queued + bytes > CONTAINER_BYTES) {
-            return Err(Error::overloaded("too many writes are waiting"));
-        }
-        let queue = state.queues.entry(name.clone()).or_default();
-        queue.commands.extend(commands);
-        queue.bytes += bytes;
-        state.bytes += bytes;
-        if !std::mem::replace(&mut queue.active, true) {
-            if let Some(time) = queue.timer {
-                state.timers.remove(&(time, name.clone()));
-            }
-            state.ready.push_back(name.clone());
-            self.changed.notify_one();
-        }
-        Ok(())
+        self.changed[Lane::Fast as usize].notify_one();
     }
 }
 
@@ -218,7 +211,7 @@ impl State {
             && let Some((_, name)) = self.timers.pop_first()
         {
             self.queues.entry(name.clone()).or_default().active = true;
-            self.ready.push_back(name);
+            self.ready[Lane::Fast as usize].push_back(name);
         }
     }
 }

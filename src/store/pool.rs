@@ -2,10 +2,10 @@
 //!
 //! A read that hits a cache takes less time than waking a thread for it. So a thread that is already
 //! at work takes the next read too, and another starts only when reads are kept waiting, as they are
-//! behind a disk or a large page.
+//! behind a disk or a large page. Containers take turns, so a flood on one delays another by one read.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::{Duration, Instant},
@@ -14,52 +14,81 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::{Shared, thread_failure};
-use crate::model::Result;
+use crate::{
+    model::{Error, Result},
+    quota::Holder,
+    storage::Traits,
+};
 
 /// On a networked backend, each also holds a connection.
 const THREADS: usize = 12;
-/// How long a read waits before it gets a thread of its own. On a networked backend every read waits
-/// for its own round trips, so it gets one at once.
+/// How long a read waits before it gets a thread of its own.
 const PATIENCE: Duration = Duration::from_millis(1);
 
-type Job = Box<dyn FnOnce(&Shared) + Send>;
+type Job = Box<dyn FnOnce() + Send>;
 
-#[derive(Default)]
-pub struct Pool(Mutex<State>);
+pub struct Pool {
+    state: Arc<Mutex<State>>,
+    traits: Traits,
+}
 
 #[derive(Default)]
 struct State {
-    /// Each with the time at which it came.
-    jobs: VecDeque<(Instant, Job)>,
+    /// Each job has the time at which it came.
+    queues: HashMap<Holder, VecDeque<(Instant, Job)>>,
+    /// The keys of `queues`, in the order of their turns.
+    turns: VecDeque<Holder>,
     threads: usize,
     last_start: Option<Instant>,
 }
 
-pub async fn run<T: Send + 'static>(
-    shared: &Arc<Shared>,
-    read: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let (reply, answer) = oneshot::channel();
-    let job = move |shared: &Shared| {
-        if !reply.is_closed() {
-            let _ = reply.send(read(shared));
-        }
-    };
-    let patience = if shared.traits.shared { Duration::ZERO } else { PATIENCE };
-    if shared.pool.0.lock().push(Box::new(job), patience) {
-        let shared = shared.clone();
-        tokio::task::spawn_blocking(move || drain(&shared));
+impl Pool {
+    pub fn new(traits: Traits) -> Self {
+        Self { state: Arc::default(), traits }
     }
-    answer.await.map_err(thread_failure)?
+
+    pub async fn run<T: Send + 'static>(
+        &self,
+        holder: Holder,
+        read: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        if !self.traits.blocks {
+            return read();
+        }
+        let (reply, answer) = oneshot::channel();
+        let job = move || {
+            if !reply.is_closed() {
+                let _ = reply.send(read());
+            }
+        };
+        // On a networked backend every read waits for its own round trips, so it gets a thread at once.
+        let patience = if self.traits.shared { Duration::ZERO } else { PATIENCE };
+        if self.state.lock().push(holder, Box::new(job), patience) {
+            let state = self.state.clone();
+            tokio::task::spawn_blocking(move || drain(&state));
+        }
+        answer.await.map_err(|_| Error::internal("a read panicked"))?
+    }
+
+    /// Runs long work on a thread of its own. The caller must bound how much of it runs at once.
+    pub async fn run_alone<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        if !self.traits.blocks {
+            return work();
+        }
+        tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
+    }
 }
 
 impl State {
     /// True if the caller must start a thread.
-    fn push(&mut self, job: Job, patience: Duration) -> bool {
-        let now = Instant::now();
-        self.jobs.push_back((now, job));
-        let waiting_since = self.jobs.front().map(|(since, _)| *since).max(self.last_start).unwrap_or(now);
+    fn push(&mut self, holder: Holder, job: Job, patience: Duration) -> bool {
+        let (now, queue) = (Instant::now(), self.queues.entry(holder.clone()).or_default());
+        queue.push_back((now, job));
+        if queue.len() == 1 {
+            self.turns.push_back(holder);
+        }
+        let next = self.turns.front().and_then(|holder| self.queues.get(holder)?.front());
+        let waiting_since = next.map(|(since, _)| *since).max(self.last_start).unwrap_or(now);
         let start = self.threads == 0 || (self.threads < THREADS && now - waiting_since >= patience);
         if start {
             (self.threads, self.last_start) = (self.threads + 1, Some(now));
@@ -69,16 +98,25 @@ impl State {
 
     /// After `None` the caller's thread must end.
     fn pop(&mut self) -> Option<Job> {
-        let job = self.jobs.pop_front();
+        let job = self.turns.pop_front().and_then(|holder| {
+            let queue = self.queues.get_mut(&holder)?;
+            let (_, job) = queue.pop_front()?;
+            if queue.is_empty() {
+                self.queues.remove(&holder);
+            } else {
+                self.turns.push_back(holder);
+            }
+            Some(job)
+        });
         self.threads -= usize::from(job.is_none());
-        job.map(|(_, job)| job)
+        job
     }
 }
 
-fn drain(shared: &Shared) {
-    let next = || shared.pool.0.lock().pop();
+fn drain(state: &Mutex<State>) {
+    let next = || state.lock().pop();
     while let Some(job) = next() {
         // A read that panics fails alone, as its reply is dropped; the queue behind it goes on.
-        let _ = catch_unwind(AssertUnwindSafe(|| job(shared)));
+        let _ = catch_unwind(AssertUnwindSafe(job));
     }
 }

@@ -6,75 +6,93 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Health, Shared, actor, thread_failure};
-use crate::model::Result;
+use super::actor::{Actor, Health};
+use crate::{
+    model::{Error, Reason, Result},
+    storage::Lane,
+};
 
 const TEND_INTERVAL: Duration = Duration::from_millis(250);
 const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 /// How often other nodes' commits are looked for, while a subscriber waits on this one.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(15);
-/// How late another node must be with a container's work before this one takes it over.
+/// How late another node must be with a shard's work before this one takes it over.
 const TAKEOVER_DELAY: Duration = Duration::from_millis(100);
 /// A thread may be waiting for a disk or a database that does not answer, and is safe to abandon.
 const LONGEST_STOP: Duration = Duration::from_millis(1500);
 
-pub fn spawn_threads(shared: &Arc<Shared>) -> Result<()> {
-    for _ in 0..shared.traits.writers {
-        spawn(shared, "lapsedb-actor", actor::run)?;
-    }
-    spawn(shared, "lapsedb-tend", |shared| repeat(shared, TEND_INTERVAL, tend))?;
-    spawn(shared, "lapsedb-reclaim", |shared| repeat(shared, RECLAIM_INTERVAL, reclaim))?;
-    if shared.traits.shared {
-        spawn(shared, "lapsedb-signals", |shared| repeat(shared, SIGNAL_INTERVAL, relay_signals))?;
-    }
-    Ok(())
-}
+/// They run until the actor's mailbox is closed.
+#[derive(Default)]
+pub struct Threads(Vec<JoinHandle<()>>);
 
-/// Ends the threads of a store whose mailbox is closed, and closes its storage.
-pub fn stop_threads(threads: Vec<JoinHandle<()>>, shared: &Shared) {
-    let start = Instant::now();
-    threads.iter().for_each(|handle| handle.thread().unpark());
-    let wait_for = |threads: &[JoinHandle<()>]| {
-        while !threads.iter().all(JoinHandle::is_finished) && start.elapsed() < LONGEST_STOP {
+impl Threads {
+    pub fn spawn(actor: &Arc<Actor>) -> Result<Self> {
+        let (mut threads, traits) = (Self::default(), actor.storage.traits());
+        let running = Arc::new(());
+        let lanes = std::iter::repeat_n(Lane::Fast, traits.writers).chain([Lane::Slow]);
+        for (lane, running) in lanes.zip(std::iter::repeat_n(running, traits.writers + 1)) {
+            threads.add(actor, "lapsedb-actor", move |actor| {
+                actor.run(lane);
+                // Only the actor may commit, so the last of its threads to end is the one that closes storage.
+                if Arc::into_inner(running).is_some() {
+                    actor.finish();
+                }
+            })?;
+        }
+        threads.add(actor, "lapsedb-tend", |actor| repeat(actor, TEND_INTERVAL, tend))?;
+        threads.add(actor, "lapsedb-reclaim", |actor| repeat(actor, RECLAIM_INTERVAL, reclaim))?;
+        if traits.shared {
+            threads.add(actor, "lapsedb-signals", |actor| repeat(actor, SIGNAL_INTERVAL, relay_signals))?;
+        }
+        Ok(threads)
+    }
+
+    /// Has the threads that are resting look at the mailbox.
+    pub fn wake(&self) {
+        self.0.iter().for_each(|handle| handle.thread().unpark());
+    }
+
+    /// Waits a bounded time for them to end.
+    pub fn join(self) {
+        let start = Instant::now();
+        while !self.0.iter().all(JoinHandle::is_finished) && start.elapsed() < LONGEST_STOP {
             thread::sleep(Duration::from_millis(1));
         }
-    };
-    wait_for(&threads[..shared.traits.writers.min(threads.len())]);
-    if let Err(error) = shared.storage.close() {
-        tracing::debug!(%error, "statistics were not saved");
+        self.0.into_iter().filter(JoinHandle::is_finished).for_each(|handle| drop(handle.join()));
     }
-    wait_for(&threads);
-    threads.into_iter().filter(JoinHandle::is_finished).for_each(|handle| drop(handle.join()));
-}
 
-fn spawn(shared: &Arc<Shared>, name: &str, run: fn(&Shared)) -> Result<()> {
-    struct Watched(Arc<Shared>);
-    impl Drop for Watched {
-        fn drop(&mut self) {
-            if thread::panicking() {
-                self.0.mailbox.close();
-                self.0.health.send_replace(Health::Dead);
+    fn add(&mut self, actor: &Arc<Actor>, name: &str, run: impl FnOnce(&Actor) + Send + 'static) -> Result<()> {
+        struct Watched(Arc<Actor>);
+        impl Drop for Watched {
+            fn drop(&mut self) {
+                if thread::panicking() {
+                    self.0.mailbox.close();
+                    self.0.health.send_replace(Health::Dead);
+                }
             }
         }
+        let watched = Watched(actor.clone());
+        let handle = thread::Builder::new().name(name.to_owned()).spawn(move || run(&watched.0));
+        self.0.push(handle.map_err(|error| {
+            actor.mailbox.close();
+            Error::new(Reason::ThreadFailed, format!("a thread cannot be started: {error}"))
+        })?);
+        Ok(())
     }
-    let watched = Watched(shared.clone());
-    let handle = thread::Builder::new().name(name.to_owned()).spawn(move || run(&watched.0));
-    shared.threads.lock().push(handle.map_err(thread_failure)?);
-    Ok(())
 }
 
-fn repeat(shared: &Shared, interval: Duration, work: fn(&Shared)) {
-    while !shared.mailbox.is_closed() {
-        work(shared);
+fn repeat(actor: &Actor, interval: Duration, work: fn(&Actor)) {
+    while !actor.mailbox.is_closed() {
+        work(actor);
         thread::park_timeout(interval);
     }
 }
 
-fn tend(shared: &Shared) {
-    let outcome = shared.storage.tend().and_then(|()| take_over(shared));
-    shared.health.send_if_modified(|health| {
+fn tend(actor: &Actor) {
+    let outcome = actor.storage.tend().and_then(|()| take_over(actor));
+    actor.health.send_if_modified(|health| {
         match (*health, outcome) {
-            (Health::Serving, Err(error)) if !shared.mailbox.is_closed() => {
+            (Health::Serving, Err(error)) if !actor.mailbox.is_closed() => {
                 tracing::error!(%error, "storage is failing");
                 *health = Health::Failing;
             }
@@ -86,46 +104,46 @@ fn tend(shared: &Shared) {
         }
         true
     });
-    if *shared.health.borrow() == Health::Failing {
-        shared.time.restart();
+    if *actor.health.borrow() == Health::Failing {
+        actor.time.restart();
     }
 }
 
-fn take_over(shared: &Shared) -> Result<()> {
-    if shared.traits.shared {
+fn take_over(actor: &Actor) -> Result<()> {
+    if actor.storage.traits().shared {
         // A thousandth of the time that has passed: far more than real clocks drift.
-        shared.time.shed_drift(if shared.time.clock().manual().is_some() {
+        actor.time.shed_drift(if actor.time.clock().manual().is_some() {
             Duration::ZERO
         } else {
             TEND_INTERVAL / 1000
         });
-        let now = shared.time.now();
-        for name in shared.storage.overdue(now - TAKEOVER_DELAY)? {
-            shared.mailbox.wake_by(&name, now);
+        let now = actor.time.now();
+        for name in actor.storage.overdue(now - TAKEOVER_DELAY)? {
+            actor.mailbox.wake_by(&name, now);
         }
     }
     Ok(())
 }
 
-fn reclaim(shared: &Shared) {
-    if *shared.health.borrow() == Health::Serving
-        && let Err(error) = shared.storage.reclaim()
-        && !shared.mailbox.is_closed()
+fn reclaim(actor: &Actor) {
+    if *actor.health.borrow() == Health::Serving
+        && let Err(error) = actor.storage.reclaim()
+        && !actor.mailbox.is_closed()
     {
         tracing::error!(%error, "space could not be given back");
     }
 }
 
-fn relay_signals(shared: &Shared) {
-    let (names, hubs) = shared.hubs.watched();
+fn relay_signals(actor: &Actor) {
+    let (names, locals) = actor.locals.watched();
     // A failure is reported by `tend`, and the next success relays all that was missed.
     if !names.is_empty()
-        && let Ok(signals) = shared.storage.signals(&names)
+        && let Ok(signals) = actor.storage.signals(&names)
     {
-        for ((name, hub), signal) in names.iter().zip(hubs).zip(signals) {
-            hub.signal(signal);
+        for ((name, local), signal) in names.iter().zip(locals).zip(signals) {
+            local.signal(signal);
             if signal.is_none() {
-                shared.hubs.remove(name);
+                actor.locals.remove(name);
             }
         }
     }

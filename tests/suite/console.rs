@@ -204,7 +204,7 @@ async fn bad_requests_are_told_why() {
     for body in ["", "{", "[]", "{} {}", r#"{"containr":"c"}"#, r#"{"container":1}"#] {
         console.send(post("AdminService/CreateContainer"), body).await.refused(400, "INVALID_REQUEST").await;
     }
-    console.call("AdminService/Nothing", json!({})).await.refused(501, "").await;
+    console.call("AdminService/Nothing", json!({})).await.refused(501, "UNKNOWN_METHOD").await;
     assert_eq!(console.send(Request::get("/api/lapsedb.v1.AdminService/ListContainers"), "").await.status, 405);
     assert!(console.answer_to_head((8 << 20) + 1).await.contains("at most 8 MiB"));
 }

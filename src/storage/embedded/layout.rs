@@ -1,33 +1,46 @@
 //! Every key of the embedded backend, and how changes become writes to them.
 //!
-//! | Key                                               | Value       |
-//! | ------------------------------------------------- | ----------- |
-//! | 0, container                                      | `Container` |
-//! | 1, container                                      | nothing: it is deleted, and being swept |
-//! | 2, container, item key                            | `Header` without its key |
-//! | 3, container, revision                            | JSON        |
-//! | 4, container, index, time, revision               | `Header`    |
-//! | 5, container, sequence                            | `Event`     |
-//! | 6, container, subscription, sequence              | `Lease`     |
-//! | 7, container, subscription, return time, sequence | `Lease`     |
+//! | Key                                           | Value                                    |
+//! | --------------------------------------------- | ---------------------------------------- |
+//! | 0, shard, 0                                   | `SettingsRecord`                         |
+//! | 0, shard, 1                                   | `StateRecord`                            |
+//! | 0, shard, 2, subscription                     | `SubscriptionRecord`                     |
+//! | 1, shard                                      | nothing: its contents are being deleted  |
+//! | 2, shard, item key                            | `HeaderRecord` without its key           |
+//! | 3, shard, revision                            | JSON                                     |
+//! | 4, shard, index, time, revision               | `HeaderRecord`                           |
+//! | 5, shard, sequence                            | `EventRecord`                            |
+//! | 6, shard, subscription, sequence              | `LeaseRecord`                            |
+//! | 7, shard, subscription, return time, sequence | `LeaseRecord`                            |
 //!
-//! A container is its identity. Numbers take eight bytes, big-endian, and values are in postcard.
-//! A body is written once and stays in place when its item expires: the event points at it.
+//! A shard is its id. The first number and the part or index take one byte, and all others eight,
+//! big-endian. A body is written once. It stays where it is when its item is touched, and when the
+//! item expires: the new header or the event points at it.
 
-use std::{collections::HashSet, ops::Range};
+use std::{collections::HashSet, ops::Range, sync::Arc};
 
 use bytes::Bytes;
-use serde::{Serialize, de::DeserializeOwned};
+use prost::Message;
 
 use super::engine::{KeyBytes, Write};
 use crate::{
-    model::{Body, Error, Event, Header, Index, ItemKey, Lease, Position, Result, Revision, Sequence, Timestamp, Ttl},
-    storage::{Changes, Effect},
+    model::{Error, Event, Header, Index, ItemKey, Lease, Position, Result, Revision, Sequence, Shard, Timestamp},
+    storage::{
+        Changes, Effect, ItemChange, LeaseChange,
+        records::{
+            EventRecord, HeaderRecord, LeaseRecord, SettingsRecord, ShardRecord, StateRecord, SubscriptionRecord,
+            decode,
+        },
+    },
 };
+
+const SETTINGS: u8 = 0;
+pub const STATE: u8 = 1;
+const SUBSCRIPTION: u8 = 2;
 
 #[derive(Clone, Copy)]
 pub enum Table {
-    Containers = 0,
+    Shards = 0,
     Deleted = 1,
     Items = 2,
     Bodies = 3,
@@ -38,7 +51,7 @@ pub enum Table {
 }
 
 impl Table {
-    /// All that a container holds.
+    /// All that a shard holds.
     pub const CONTENTS: [Self; 6] =
         [Self::Items, Self::Bodies, Self::Indexes, Self::Events, Self::Leases, Self::Returns];
 
@@ -48,8 +61,8 @@ impl Table {
         Key { bytes }
     }
 
-    pub fn of(self, container: u64) -> Key {
-        self.all().number(container)
+    pub fn of(self, shard: u64) -> Key {
+        self.all().number(shard)
     }
 }
 
@@ -59,7 +72,7 @@ pub struct Key {
     pub bytes: KeyBytes,
 }
 
-/// The length of a table's tag and a container.
+/// The length of a table's tag and a shard's id.
 pub const PREFIX_BYTES: usize = 9;
 
 impl Key {
@@ -121,133 +134,166 @@ impl Key {
     }
 }
 
-pub fn item(container: u64, key: &ItemKey) -> Key {
-    Table::Items.of(container).push(key.as_bytes())
+pub fn item(shard: u64, key: &ItemKey) -> Key {
+    Table::Items.of(shard).push(key.as_bytes())
 }
 
-pub fn body(container: u64, revision: Revision) -> Key {
-    Table::Bodies.of(container).number(revision)
+pub fn body(shard: u64, revision: Revision) -> Key {
+    Table::Bodies.of(shard).number(revision)
 }
 
-pub fn index(container: u64, index: Index) -> Key {
-    Table::Indexes.of(container).push(&[index as u8])
+pub fn index(shard: u64, index: Index) -> Key {
+    Table::Indexes.of(shard).push(&[index as u8])
 }
 
-pub fn event(container: u64, sequence: Sequence) -> Key {
-    Table::Events.of(container).number(sequence)
+pub fn event(shard: u64, sequence: Sequence) -> Key {
+    Table::Events.of(shard).number(sequence)
 }
 
-pub fn leases(container: u64, subscription: u64) -> Key {
-    Table::Leases.of(container).number(subscription)
+pub fn leases(shard: u64, subscription: u64) -> Key {
+    Table::Leases.of(shard).number(subscription)
 }
 
-pub fn returns(container: u64, subscription: u64) -> Key {
-    Table::Returns.of(container).number(subscription)
+pub fn returns(shard: u64, subscription: u64) -> Key {
+    Table::Returns.of(shard).number(subscription)
 }
 
-pub fn encode(value: &impl Serialize) -> Result<Bytes> {
-    match postcard::to_slice(value, &mut [0; 128]) {
-        Ok(short) => Ok(Bytes::copy_from_slice(short)),
-        Err(_) => postcard::to_stdvec(value).map(Bytes::from).map_err(Error::damaged),
-    }
+/// The position at the end of a key of an index.
+pub fn position_in(key: &[u8]) -> Option<Position> {
+    let (rest, number) = key.split_last_chunk()?;
+    let time = u64::from_be_bytes(*rest.last_chunk()?) ^ (1 << 63);
+    Some(Position { time: Timestamp(time.cast_signed()), number: u64::from_be_bytes(*number) })
 }
 
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    postcard::from_bytes(bytes).map_err(Error::damaged)
+/// Puts shards together from all the entries of their table, in order.
+pub fn read_shards(entries: &[(Vec<u8>, Vec<u8>)]) -> Result<Vec<Arc<Shard>>> {
+    let read = |entries: &[(Vec<u8>, Vec<u8>)]| {
+        let part = |key: &[u8]| key.get(PREFIX_BYTES).copied();
+        match entries {
+            [(first, settings), (second, state), subscriptions @ ..]
+                if (part(first), part(second)) == (Some(SETTINGS), Some(STATE)) =>
+            {
+                let subscriptions = subscriptions.iter().map(|(_, value)| decode(value)).collect::<Result<_>>()?;
+                ShardRecord { settings: decode(settings)?, state: decode(state)?, subscriptions }
+                    .try_into()
+                    .map(Arc::new)
+            }
+            _ => Err(Error::damaged("a container's settings or state are missing")),
+        }
+    };
+    entries.chunk_by(|(one, _), (other, _)| one.get(..PREFIX_BYTES) == other.get(..PREFIX_BYTES)).map(read).collect()
 }
 
-pub fn decode_header(key: ItemKey, value: &[u8]) -> Result<Header> {
-    let (revision, write_time, ttl, bytes): (Revision, Timestamp, Option<Ttl>, u32) = decode(value)?;
-    Ok(Header { key, revision, write_time, ttl, bytes })
-}
-
-/// Adds the writes that make `changes`.
-pub fn translate(changes: &Changes, writes: &mut Vec<Write>) -> Result<()> {
-    let container = changes.container.identity();
-    let mut batch = Batch { container, writes };
+/// Adds the writes that make `changes`. `saved` is the shard as the engine has it.
+pub fn translate(changes: &Changes, saved: Option<&Shard>, writes: &mut Vec<Write>) {
+    let mut batch = Batch { shard: changes.shard.id(), writes };
     if changes.effect == Effect::Delete {
-        batch.writes.extend([Table::Containers.of(container).remove(), Table::Deleted.of(container).set("")]);
-        return Ok(());
+        return batch.delete_shard(saved);
     }
-    batch.writes.push(Table::Containers.of(container).set(encode(&changes.container)?));
+    batch.change_shard(changes, saved);
 
     // One commit must not write a key twice, as it would for an item that expires and is recreated.
     let (mut rewritten, mut expired) = (HashSet::new(), HashSet::new());
     if !changes.expirations.is_empty() {
-        rewritten.extend(changes.items.iter().filter_map(|change| Some(&change.new.as_ref()?.0.key)));
+        rewritten.extend(changes.items.iter().filter_map(|change| Some(&change.new.as_ref()?.key)));
     }
     for expiration in &changes.expirations {
         let key = &expiration.item.key;
         let is_rewritten = rewritten.contains(key);
         expired.extend(is_rewritten.then_some(key));
-        batch.remove_item(&expiration.item, is_rewritten, expiration.has_body);
-        batch.writes.push(event(container, expiration.sequence).add(encode(expiration)?));
+        batch.remove_header(&expiration.item, is_rewritten);
+        batch.writes.extend((!expiration.has_body).then(|| batch.body_of(&expiration.item).remove()));
+        batch.add_event(expiration);
     }
-    for change in &changes.items {
-        if let Some(old) = &change.old {
-            batch.remove_item(old, change.new.is_some(), false);
+    for ItemChange { old, new, body } in &changes.items {
+        if let Some(old) = old {
+            batch.remove_header(old, new.is_some());
+            batch.writes.extend((new.is_none() || body.is_some()).then(|| batch.body_of(old).remove()));
         }
-        if let Some((header, body)) = &change.new {
-            batch.add_item(header, body, change.old.is_none() && !expired.contains(&header.key))?;
+        if let Some(new) = new {
+            batch.add_header(new, old.is_none() && !expired.contains(&new.key));
+            batch.writes.extend(body.as_ref().map(|body| batch.body_of(new).add(body.0.clone())));
         }
     }
-    for (restored, json) in &changes.restored_events {
-        batch.writes.push(event(container, restored.sequence).add(encode(restored)?));
-        batch.writes.extend(restored.has_body.then(|| body(container, restored.item.revision).add(json.0.clone())));
+    for (restored, body) in &changes.restored_events {
+        batch.add_event(restored);
+        batch.writes.extend(restored.has_body.then(|| batch.body_of(&restored.item).add(body.0.clone())));
     }
     for removed in &changes.removed_events {
-        batch.remove_event(removed);
+        batch.writes.push(event(batch.shard, removed.sequence).remove());
+        batch.writes.extend(removed.has_body.then(|| batch.body_of(&removed.item).remove()));
     }
-    for (subscription, change) in &changes.leases {
-        batch.change_lease(*subscription, change.old, change.new)?;
-    }
-    Ok(())
+    changes.leases.iter().for_each(|change| batch.change_lease(*change));
 }
 
 struct Batch<'a> {
-    container: u64,
+    shard: u64,
     writes: &'a mut Vec<Write>,
 }
 
 impl Batch<'_> {
+    fn part(&self, part: u8) -> Key {
+        Table::Shards.of(self.shard).push(&[part])
+    }
+
+    fn body_of(&self, header: &Header) -> Key {
+        body(self.shard, header.body_revision)
+    }
+
     fn index_entry(&self, header: &Header) -> Option<Key> {
-        header.position().map(|(which, position)| index(self.container, which).position(position))
+        header.position().map(|(which, position)| index(self.shard, which).position(position))
     }
 
-    fn add_item(&mut self, header: &Header, json: &Body, is_new: bool) -> Result<()> {
-        let fields = encode(&(header.revision, header.write_time, header.ttl, header.bytes))?;
-        self.writes.push(item(self.container, &header.key).write(fields, is_new));
-        self.writes.push(body(self.container, header.revision).add(json.0.clone()));
-        if let Some(entry) = self.index_entry(header) {
-            self.writes.push(entry.add(encode(header)?));
+    fn change_shard(&mut self, changes: &Changes, saved: Option<&Shard>) {
+        if let Some(settings) = changes.changed_settings(saved) {
+            self.writes.push(self.part(SETTINGS).set(SettingsRecord::from(settings).encode_to_vec()));
         }
-        Ok(())
+        self.writes.push(self.part(STATE).set(StateRecord::from(&changes.shard.state).encode_to_vec()));
+        let (changed, gone) = changes.changed_subscriptions(saved);
+        for subscription in changed {
+            let record = SubscriptionRecord::from(subscription).encode_to_vec();
+            self.writes.push(self.part(SUBSCRIPTION).number(subscription.id).set(record));
+        }
+        for id in gone {
+            self.writes.push(self.part(SUBSCRIPTION).number(id).remove());
+        }
     }
 
-    fn remove_item(&mut self, header: &Header, keep_key: bool, keep_body: bool) {
-        self.writes.extend((!keep_key).then(|| item(self.container, &header.key).remove()));
-        self.writes.extend((!keep_body).then(|| body(self.container, header.revision).remove()));
+    fn delete_shard(&mut self, saved: Option<&Shard>) {
+        let marker = Table::Deleted.of(self.shard).set("");
+        self.writes.extend([self.part(SETTINGS).remove(), self.part(STATE).remove(), marker]);
+        for subscription in saved.iter().flat_map(|saved| saved.subscriptions.iter()) {
+            self.writes.push(self.part(SUBSCRIPTION).number(subscription.id).remove());
+        }
+    }
+
+    fn add_header(&mut self, header: &Header, is_new: bool) {
+        let record = HeaderRecord::without_key(header).encode_to_vec();
+        self.writes.push(item(self.shard, &header.key).write(record, is_new));
+        self.writes.extend(self.index_entry(header).map(|key| key.add(HeaderRecord::from(header).encode_to_vec())));
+    }
+
+    fn remove_header(&mut self, header: &Header, is_overwritten: bool) {
+        self.writes.extend((!is_overwritten).then(|| item(self.shard, &header.key).remove()));
         self.writes.extend(self.index_entry(header).map(Key::remove));
     }
 
-    fn remove_event(&mut self, removed: &Event) {
-        self.writes.push(event(self.container, removed.sequence).remove());
-        self.writes.extend(removed.has_body.then(|| body(self.container, removed.item.revision).remove()));
+    fn add_event(&mut self, added: &Event) {
+        self.writes.push(event(self.shard, added.sequence).add(EventRecord::from(added).encode_to_vec()));
     }
 
-    fn change_lease(&mut self, subscription: u64, old: Option<Lease>, new: Option<Lease>) -> Result<()> {
-        let by_sequence = |lease: Lease| leases(self.container, subscription).number(lease.sequence);
-        let by_time = |lease: Lease| returns(self.container, subscription).position(lease.position());
+    fn change_lease(&mut self, LeaseChange { subscription, old, new }: LeaseChange) {
+        let by_sequence = |lease: Lease| leases(self.shard, subscription).number(lease.sequence);
+        let by_time = |lease: Lease| returns(self.shard, subscription).position(lease.position());
         let moved = old.map(|old| old.position()) != new.map(|new| new.position());
         if let Some(old) = old {
             self.writes.extend(moved.then(|| by_time(old).remove()));
             self.writes.extend(new.is_none().then(|| by_sequence(old).remove()));
         }
         if let Some(new) = new {
-            let value = encode(&new)?;
+            let value = Bytes::from(LeaseRecord::from(&new).encode_to_vec());
             self.writes
                 .extend([by_sequence(new).write(value.clone(), old.is_none()), by_time(new).write(value, moved)]);
         }
-        Ok(())
     }
 }

@@ -1,117 +1,183 @@
-//! The embedded backend's typed reads.
+//! The embedded backend's typed reads. A reader is also a transaction: the actor gives a shard to one
+//! of its threads at a time, so there is nothing to lock.
 
 use std::{
+    cell::Cell,
     ops::{Bound, ControlFlow, Range},
     sync::Arc,
 };
 
-use serde::de::DeserializeOwned;
+use bytes::Bytes;
+use prost::Message;
 
 use super::{
-    Reader,
-    engine::View,
     layout::{self, Key, PREFIX_BYTES, Table},
+    writer::{Published, Writer},
 };
 use crate::{
     model::{
-        Body, Container, Error, Event, Header, Index, ItemKey, Lease, Name, PartitionKey, Position, Result, Sequence,
+        Body, Error, Event, Header, Index, ItemKey, Lease, Name, PartitionKey, Position, Result, Sequence, Shard,
         Timestamp,
     },
-    storage::Snapshot,
+    storage::{
+        Changes, Lock, Snapshot, Transaction,
+        records::{EventRecord, HeaderRecord, LeaseRecord, decode},
+    },
 };
 
-/// Converts the first `limit` entries of a range.
-pub fn collect<T>(
-    view: &dyn View,
-    range: Range<Vec<u8>>,
-    limit: usize,
-    convert: impl Fn(&[u8], &[u8]) -> Result<T>,
-) -> Result<Vec<T>> {
-    let mut found = Vec::new();
-    if limit > 0 && !range.is_empty() {
-        view.scan(range, &mut { usize::MAX }, &mut |key, value| {
-            found.push(convert(key, value)?);
-            Ok(if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
-        })?;
-    }
-    Ok(found)
+/// About a millisecond's worth: what one shard's turn may step over in the fast lane, and one seek.
+const TOMBSTONES: usize = 16 * 1024;
+/// Copying a larger body would hold up the thread that asked for a cached read.
+const CACHED_BODY_BYTES: u32 = 64 << 10;
+
+/// What a reader may do before it fails with `Error::slow_path`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effort {
+    Cached,
+    FewTombstones,
+    Any,
+}
+
+pub struct Reader {
+    published: Arc<Published>,
+    writer: Arc<Writer>,
+    effort: Effort,
+    tombstones: Cell<usize>,
 }
 
 impl Reader {
-    fn view(&self) -> &dyn View {
-        &*self.state.view
+    pub fn new(writer: &Arc<Writer>, effort: Effort) -> Box<Self> {
+        Box::new(Self {
+            published: writer.published(),
+            writer: writer.clone(),
+            effort,
+            tombstones: Cell::new(usize::MAX),
+        })
     }
 
-    fn queue<T: DeserializeOwned>(&self, range: Range<Vec<u8>>, limit: usize) -> Result<Vec<T>> {
-        collect(self.view(), range, limit, |_, value| layout::decode(value))
+    fn get(&self, key: Key) -> Result<Option<Bytes>> {
+        match self.effort {
+            Effort::Cached => self.published.view.get_cached(&key.bytes).map(Some).ok_or_else(Error::slow_path),
+            Effort::FewTombstones | Effort::Any => self.published.view.get(&key.bytes),
+        }
     }
 
-    fn present<T: DeserializeOwned>(&self, keys: impl Iterator<Item = Key>) -> Result<Vec<T>> {
-        keys.filter_map(|key| self.view().get(&key.bytes).transpose()).map(|value| layout::decode(&value?)).collect()
+    /// Converts the first `limit` entries of a range.
+    fn collect<T>(
+        &self,
+        range: Range<Vec<u8>>,
+        limit: usize,
+        convert: impl Fn(&[u8], &[u8]) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let (mut found, mut tombstones) = (Vec::new(), self.tombstones.get());
+        if limit == 0 || range.is_empty() {
+            return Ok(found);
+        }
+        let gave_up = self.published.view.scan(range, &mut tombstones, &mut |key, value| {
+            found.push(convert(key, value)?);
+            Ok(if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        })?;
+        self.tombstones.set(tombstones);
+        if gave_up.is_some() { Err(Error::slow_path()) } else { Ok(found) }
     }
 
-    fn body(&self, container: &Container, header: &Header) -> Result<Body> {
-        let key = layout::body(container.identity(), header.revision);
-        let body = self.view().get(&key.bytes)?;
+    fn records<R: Message + Default + Into<T>, T>(&self, range: Range<Vec<u8>>, limit: usize) -> Result<Vec<T>> {
+        self.collect(range, limit, |_, value| decode::<R>(value).map(Into::into))
+    }
+
+    fn present<R: Message + Default + Into<T>, T>(&self, keys: impl Iterator<Item = Key>) -> Result<Vec<T>> {
+        keys.filter_map(|key| self.get(key).transpose()).map(|value| decode::<R>(&value?).map(Into::into)).collect()
+    }
+
+    fn body(&self, shard: &Shard, header: &Header) -> Result<Body> {
+        if self.effort == Effort::Cached && header.bytes > CACHED_BODY_BYTES {
+            return Err(Error::slow_path());
+        }
+        let body = self.get(layout::body(shard.id(), header.body_revision))?;
         body.map(Body).ok_or_else(|| Error::damaged("an item's body is missing"))
     }
 }
 
+impl Transaction for Reader {
+    fn lock(&mut self, container: &Name, _creating: bool) -> Result<Lock> {
+        if self.effort == Effort::FewTombstones {
+            self.tombstones.set(TOMBSTONES);
+        }
+        Ok(self.shard(container)?.map_or(Lock::Absent, Lock::Held))
+    }
+
+    fn commit(self: Box<Self>, changes: Vec<Changes>) -> Result<()> {
+        self.writer.commit(&self.published, &changes)
+    }
+}
+
 impl Snapshot for Reader {
-    fn container(&self, name: &Name) -> Result<Option<Arc<Container>>> {
-        Ok(self.state.containers.get(name).cloned())
+    fn shard(&self, container: &Name) -> Result<Option<Arc<Shard>>> {
+        Ok(self.published.shards.get(container).cloned())
     }
 
-    fn containers(&self, after: Option<&Name>, limit: usize) -> Result<Vec<Arc<Container>>> {
+    fn shards(&self, after: Option<&Name>, limit: usize) -> Result<Vec<Arc<Shard>>> {
         let range = (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
-        Ok(self.state.containers.range::<_, Name>(range).take(limit).map(|(_, container)| container.clone()).collect())
+        Ok(self.published.shards.range::<_, Name>(range).take(limit).map(|(_, shard)| shard.clone()).collect())
     }
 
-    fn headers(&self, container: &Container, keys: &[ItemKey]) -> Result<Vec<Option<Header>>> {
+    fn headers(&self, shard: &Shard, keys: &[ItemKey]) -> Result<Vec<Option<Header>>> {
         let header = |key: &ItemKey| {
-            let value = self.view().get(&layout::item(container.identity(), key).bytes)?;
-            value.map(|value| layout::decode_header(key.clone(), &value)).transpose()
+            let value = self.get(layout::item(shard.id(), key))?;
+            value.map(|value| Ok(decode::<HeaderRecord>(&value)?.with_key(key.clone()))).transpose()
         };
         keys.iter().map(header).collect()
     }
 
     fn scan(
         &self,
-        container: &Container,
+        shard: &Shard,
         partition: Option<&PartitionKey>,
         after: Option<&ItemKey>,
         limit: usize,
     ) -> Result<Vec<Header>> {
         let prefix = partition.map(PartitionKey::prefix).unwrap_or_default();
-        let mut range = Table::Items.of(container.identity()).push(&prefix).range();
+        let mut range = Table::Items.of(shard.id()).push(&prefix).range();
         if let Some(after) = after {
-            range.start = range.start.max(layout::item(container.identity(), after).push(&[0]).into_vec());
+            range.start = range.start.max(layout::item(shard.id(), after).push(&[0]).into_vec());
         }
-        collect(self.view(), range, limit, |key, value| {
-            layout::decode_header(ItemKey::from_bytes(&key[PREFIX_BYTES..]), value)
+        self.collect(range, limit, |key, value| {
+            Ok(decode::<HeaderRecord>(value)?.with_key(ItemKey::from_bytes(&key[PREFIX_BYTES..])))
         })
     }
 
-    fn bodies(&self, container: &Container, headers: &[Header]) -> Result<Vec<Body>> {
-        headers.iter().map(|header| self.body(container, header)).collect()
+    fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Body>> {
+        headers.iter().map(|header| self.body(shard, header)).collect()
     }
 
     fn index(
         &self,
-        container: &Container,
+        shard: &Shard,
         index: Index,
         from: Position,
         until: Timestamp,
         limit: usize,
     ) -> Result<Vec<Header>> {
-        self.queue(layout::index(container.identity(), index).between(from, until), limit)
+        self.records::<HeaderRecord, _>(layout::index(shard.id(), index).between(from, until), limit)
     }
 
-    fn count(&self, container: &Container, index: Index, from: Position, until: Timestamp) -> Result<u64> {
-        let range = layout::index(container.identity(), index).between(from, until);
+    fn seek(&self, shard: &Shard, index: Index, from: Position, until: Timestamp) -> Result<Position> {
+        let (range, mut first) = (layout::index(shard.id(), index).between(from, until), None);
+        if !range.is_empty() {
+            let reached = self.published.view.scan(range, &mut { TOMBSTONES }, &mut |key, _| {
+                first = layout::position_in(key);
+                Ok(ControlFlow::Break(()))
+            })?;
+            first = first.or_else(|| layout::position_in(&reached?));
+        }
+        Ok(first.unwrap_or(Position::after(until)))
+    }
+
+    fn count(&self, shard: &Shard, index: Index, from: Position, until: Timestamp) -> Result<u64> {
+        let range = layout::index(shard.id(), index).between(from, until);
         let mut count = 0;
         if !range.is_empty() {
-            self.view().scan_keys(range, &mut |_| {
+            self.published.view.scan_keys(range, &mut |_| {
                 count += 1;
                 ControlFlow::Continue(())
             })?;
@@ -119,37 +185,37 @@ impl Snapshot for Reader {
         Ok(count)
     }
 
-    fn events(&self, container: &Container, after: Sequence, limit: usize) -> Result<Vec<Event>> {
-        self.queue(Table::Events.of(container.identity()).range_from(after + 1), limit)
+    fn events(&self, shard: &Shard, after: Sequence, limit: usize) -> Result<Vec<Event>> {
+        self.records::<EventRecord, _>(Table::Events.of(shard.id()).range_from(after + 1), limit)
     }
 
-    fn events_at(&self, container: &Container, sequences: &[Sequence]) -> Result<Vec<Event>> {
-        self.present(sequences.iter().map(|sequence| layout::event(container.identity(), *sequence)))
+    fn events_at(&self, shard: &Shard, sequences: &[Sequence]) -> Result<Vec<Event>> {
+        self.present::<EventRecord, _>(sequences.iter().map(|sequence| layout::event(shard.id(), *sequence)))
     }
 
-    fn event_bodies(&self, container: &Container, events: &[Event]) -> Result<Vec<Body>> {
-        let body = |event: &Event| if event.has_body { self.body(container, &event.item) } else { Ok(Body::default()) };
+    fn event_bodies(&self, shard: &Shard, events: &[Event]) -> Result<Vec<Body>> {
+        let body = |event: &Event| if event.has_body { self.body(shard, &event.item) } else { Ok(Body::default()) };
         events.iter().map(body).collect()
     }
 
-    fn leases(&self, container: &Container, subscription: u64, from: Sequence, limit: usize) -> Result<Vec<Lease>> {
-        self.queue(layout::leases(container.identity(), subscription).range_from(from), limit)
+    fn leases(&self, shard: &Shard, subscription: u64, from: Sequence, limit: usize) -> Result<Vec<Lease>> {
+        self.records::<LeaseRecord, _>(layout::leases(shard.id(), subscription).range_from(from), limit)
     }
 
-    fn leases_at(&self, container: &Container, subscription: u64, sequences: &[Sequence]) -> Result<Vec<Lease>> {
-        self.present(
-            sequences.iter().map(|sequence| layout::leases(container.identity(), subscription).number(*sequence)),
+    fn leases_at(&self, shard: &Shard, subscription: u64, sequences: &[Sequence]) -> Result<Vec<Lease>> {
+        self.present::<LeaseRecord, _>(
+            sequences.iter().map(|sequence| layout::leases(shard.id(), subscription).number(*sequence)),
         )
     }
 
     fn returning(
         &self,
-        container: &Container,
+        shard: &Shard,
         subscription: u64,
         from: Position,
         until: Timestamp,
         limit: usize,
     ) -> Result<Vec<Lease>> {
-        self.queue(layout::returns(container.identity(), subscription).between(from, until), limit)
+        self.records::<LeaseRecord, _>(layout::returns(shard.id(), subscription).between(from, until), limit)
     }
 }

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use crate::model::{Error, Reason};
 
 pub const STATEMENT_TIMEOUT: Duration = Duration::from_secs(10);
-/// For the few statements whose work grows with a container.
+/// For the few statements whose work grows with a shard.
 pub const LONG_STATEMENT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 pub type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
@@ -121,6 +121,24 @@ impl Connection {
 
     pub fn query<T>(&self, sql: &str, parameters: Parameters, convert: impl Convert<T>) -> Result<Vec<T>, Failure> {
         self.query_within(STATEMENT_TIMEOUT, sql, parameters, convert)
+    }
+
+    /// Runs `first` and then a query, in one round trip. If `first` met no row, the query finds none.
+    pub fn query_after<T>(
+        &self,
+        first: Option<Statement>,
+        sql: &str,
+        parameters: Parameters,
+        convert: impl Convert<T>,
+    ) -> Result<Vec<T>, Failure> {
+        let Some(first) = first else { return self.query(sql, parameters, convert) };
+        self.wait(STATEMENT_TIMEOUT, async |client| {
+            // Both are prepared first, so that they are sent in order.
+            let (before, query) = (client.prepare_cached(first.sql).await?, client.prepare_cached(sql).await?);
+            let before = client.execute_raw(&before, first.parameters.iter().map(|each| &**each as &dyn ToSql));
+            let (count, rows) = try_join(before, client.query(&query, parameters)).await?;
+            rows.iter().filter(|_| count > 0).map(convert).collect()
+        })
     }
 
     pub fn query_within<T>(

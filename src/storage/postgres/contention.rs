@@ -1,7 +1,7 @@
-//! Waiting for containers that are locked elsewhere, without holding up the others.
+//! Waiting for shards that are locked elsewhere, without holding up the others.
 //!
 //! A writer waits briefly for a lock, which keeps its node's place in the queue. Once that has failed
-//! for a container, only a few writers at a time may wait for such ones, so the rest stay free.
+//! for a shard, only a few writers at a time may wait for such ones, so the rest stay free.
 
 use std::{
     collections::HashMap,
@@ -18,7 +18,7 @@ use crate::{
 };
 
 const WAITING_WRITERS: usize = 2;
-/// The actor tries a busy container again at once, so a writer that may not wait rests this long.
+/// The actor tries a busy shard again at once, so a writer that may not wait rests this long.
 const REST: Duration = Duration::from_millis(2);
 /// Well past the time in which a frozen node loses its locks.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -42,7 +42,7 @@ impl Contention {
                 thread::sleep(REST);
                 Lock::Busy
             }
-            _place => lock()?,
+            _permit => lock()?,
         };
         if matches!(outcome, Lock::Busy) {
             let since = since.unwrap_or_else(Instant::now);

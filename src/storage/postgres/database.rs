@@ -23,7 +23,10 @@ use crate::{
     model::{Error, Reason, Result},
 };
 
-const SCHEMA_VERSION: i32 = 1;
+/// Brings a schema of an earlier version up to date.
+pub type Upgrade = fn(&mut Connection) -> Result<()>;
+
+const SCHEMA_VERSION: i32 = 2;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Ends the sessions of nodes that froze while they held a lock: PostgreSQL's own idle timeout
@@ -53,10 +56,10 @@ struct Route {
 }
 
 impl Database {
-    pub fn open(url: &str, authority: Option<&Path>, clock: Clock) -> Result<Self> {
+    pub fn open(url: &str, authority: Option<&Path>, clock: Clock, upgrade: Upgrade) -> Result<Self> {
         let pools = Pools::new(url, authority)?;
         let database = Self { clock, checker: Mutex::default(), route: Mutex::default(), pools };
-        prepare_schema(&database.find_primary()?)?;
+        prepare_schema(&mut database.find_primary()?, upgrade)?;
         database.check()?;
         Ok(database)
     }
@@ -123,7 +126,7 @@ impl Database {
     }
 }
 
-fn prepare_schema(connection: &Connection) -> Result<()> {
+fn prepare_schema(connection: &mut Connection, upgrade: Upgrade) -> Result<()> {
     // Of nodes that start together one creates the schema, and the others collide with it.
     const COLLISIONS: [SqlState; 4] =
         [SqlState::UNIQUE_VIOLATION, SqlState::DUPLICATE_SCHEMA, SqlState::DUPLICATE_TABLE, SqlState::DUPLICATE_OBJECT];
@@ -140,7 +143,9 @@ fn prepare_schema(connection: &Connection) -> Result<()> {
         return Err(Error::new(Reason::SchemaNotCreated, message));
     }
     let versions = connection.query("SELECT max(version) FROM lapsedb.schema_version", &[], rows::first)?;
-    versions.into_iter().try_for_each(check_version)
+    versions
+        .into_iter()
+        .try_for_each(|found| if found < SCHEMA_VERSION { upgrade(connection) } else { check_version(found) })
 }
 
 fn check_version(found: i32) -> Result<()> {

@@ -10,7 +10,10 @@ use std::{
 use sha2::{Digest, Sha256};
 use tokio_postgres::{Error as RowError, Row, types::FromSqlOwned};
 
-use crate::model::{Body, Container, Error, Event, Header, ItemKey, Lease, Result, Timestamp, Ttl};
+use crate::{
+    model::{Body, Event, Header, ItemKey, Lease, Result, Shard, Timestamp, Ttl},
+    storage::records::{ShardRecord, decode},
+};
 
 /// A longer partition prefix is hashed, since an index entry must fit a third of a page.
 const INDEXED_PARTITION_BYTES: usize = 512;
@@ -49,18 +52,35 @@ pub fn signed(numbers: impl IntoIterator<Item = u64>) -> Vec<i64> {
     numbers.into_iter().map(u64::cast_signed).collect()
 }
 
-pub fn container(record: &str) -> Result<Arc<Container>> {
-    serde_json::from_str(record).map_err(Error::damaged)
+/// A shard's records, still encoded. The first two are absent in a row that is being created.
+pub struct ShardRow(Option<Vec<u8>>, Option<Vec<u8>>, Vec<Vec<u8>>);
+
+/// From `settings, state` and an array of subscriptions.
+pub fn shard_row(row: &Row) -> Result<ShardRow, RowError> {
+    Ok(ShardRow(row.try_get(0)?, row.try_get(1)?, row.try_get(2)?))
 }
 
-/// From `key, revision, write_ms, ttl, bytes`.
+impl ShardRow {
+    pub fn decode(self) -> Result<Option<Arc<Shard>>> {
+        let Self(Some(settings), Some(state), subscriptions) = self else { return Ok(None) };
+        let subscriptions = subscriptions.iter().map(|record| decode(record)).collect::<Result<_>>()?;
+        let record = ShardRecord { settings: decode(&settings)?, state: decode(&state)?, subscriptions };
+        Ok(Some(Arc::new(record.try_into()?)))
+    }
+}
+
+/// From `key, revision, write_ms, ttl, bytes` and the start of the countdown.
 pub fn header(row: &Row) -> Result<Header, RowError> {
+    let revision = unsigned(row, 1)?;
     Ok(Header {
         key: ItemKey::from_bytes(row.try_get(0)?),
-        revision: unsigned(row, 1)?,
-        write_time: Timestamp(row.try_get(2)?),
+        revision,
+        // A body is in its item's row, so it needs no number of its own.
+        body_revision: revision,
+        update_time: Timestamp(row.try_get(2)?),
         ttl: row.try_get::<_, Option<i32>>(3)?.and_then(|seconds| Ttl::new(seconds).ok()),
         bytes: row.try_get(4).map(i32::cast_unsigned)?,
+        countdown_start: Timestamp(row.try_get(5)?),
     })
 }
 
@@ -68,10 +88,10 @@ pub fn header(row: &Row) -> Result<Header, RowError> {
 pub fn event(row: &Row) -> Result<Event, RowError> {
     Ok(Event {
         item: header(row)?,
-        sequence: unsigned(row, 5)?,
-        deadline: Timestamp(row.try_get(6)?),
-        record_time: Timestamp(row.try_get(7)?),
-        has_body: row.try_get(8)?,
+        sequence: unsigned(row, 6)?,
+        deadline: Timestamp(row.try_get(7)?),
+        record_time: Timestamp(row.try_get(8)?),
+        has_body: row.try_get(9)?,
     })
 }
 

@@ -1,22 +1,31 @@
--- Schema version 1. Every table but the first is keyed by container, and no statement needs two
--- containers' rows to change together. Times are milliseconds since the Unix epoch.
+-- Schema version 2. Every table but the first is keyed by shard, and no statement needs two shards'
+-- rows to change together. A container's one shard has the container's name. Times are milliseconds
+-- since the Unix epoch, and records are those of src/storage/records.
 
 CREATE SCHEMA IF NOT EXISTS lapsedb;
 
 CREATE TABLE lapsedb.schema_version (version integer PRIMARY KEY);
-INSERT INTO lapsedb.schema_version VALUES (1);
+INSERT INTO lapsedb.schema_version VALUES (2);
 
--- A commit locks its container's row and rewrites it. With no other index and room in the page,
+-- A commit locks its shard's row and rewrites the state. With no other index and room in the page,
 -- that update leaves nothing for vacuum to do.
-CREATE TABLE lapsedb.containers (
-    container text COLLATE "C" PRIMARY KEY,
-    record    json,   -- null only inside the transaction that creates the container
-    signal    bigint, -- changes when subscribers should look again
-    wake_ms   bigint  -- when the container next has work
+CREATE TABLE lapsedb.shards (
+    shard    text COLLATE "C" PRIMARY KEY,
+    signal   bigint, -- changes when subscribers should look again
+    wake_ms  bigint, -- when the shard next has work
+    settings bytea,  -- this and the state are null only inside the transaction that creates the shard
+    state    bytea
+) WITH (fillfactor = 50);
+
+CREATE TABLE lapsedb.subscriptions (
+    shard  text COLLATE "C" NOT NULL,
+    id     bigint NOT NULL,
+    record bytea  NOT NULL,
+    PRIMARY KEY (shard, id)
 ) WITH (fillfactor = 50);
 
 CREATE TABLE lapsedb.items (
-    container    text COLLATE "C" NOT NULL,
+    shard        text COLLATE "C" NOT NULL,
     key          bytea    NOT NULL, -- partition key and id; a long partition key is hashed to fit the index
     long_key     bytea,             -- the whole key, if it was
     revision     bigint   NOT NULL,
@@ -26,13 +35,14 @@ CREATE TABLE lapsedb.items (
     expiry_index smallint,          -- 0 inherits the default, 1 has its own ttl, null never expires
     expiry_ms    bigint,
     body         bytea    NOT NULL,
-    PRIMARY KEY (container, key)
+    countdown_ms bigint,            -- the start of the countdown, unless that is write_ms
+    PRIMARY KEY (shard, key)
 );
-CREATE INDEX items_by_expiry ON lapsedb.items (container, expiry_index, expiry_ms, revision)
+CREATE INDEX items_by_expiry ON lapsedb.items (shard, expiry_index, expiry_ms, revision)
     WHERE expiry_index IS NOT NULL;
 
 CREATE TABLE lapsedb.events (
-    container   text COLLATE "C" NOT NULL,
+    shard       text COLLATE "C" NOT NULL,
     sequence    bigint  NOT NULL,
     key         bytea   NOT NULL,
     revision    bigint  NOT NULL,
@@ -42,17 +52,17 @@ CREATE TABLE lapsedb.events (
     deadline_ms bigint  NOT NULL,
     record_ms   bigint  NOT NULL,
     body        bytea,            -- null in a key-only event
-    PRIMARY KEY (container, sequence)
+    PRIMARY KEY (shard, sequence)
 );
 
 CREATE TABLE lapsedb.leases (
-    container    text COLLATE "C" NOT NULL,
+    shard        text COLLATE "C" NOT NULL,
     subscription bigint NOT NULL,
     sequence     bigint NOT NULL,
     attempt      bigint NOT NULL,
     return_ms    bigint NOT NULL,
-    PRIMARY KEY (container, subscription, sequence)
+    PRIMARY KEY (shard, subscription, sequence)
 );
 -- The predicate is always true. It keeps the planner from using this index for lookups by sequence.
-CREATE INDEX leases_by_return ON lapsedb.leases (container, subscription, return_ms, sequence)
+CREATE INDEX leases_by_return ON lapsedb.leases (shard, subscription, return_ms, sequence)
     WHERE attempt > 0;

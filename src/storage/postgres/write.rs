@@ -1,16 +1,20 @@
 //! The PostgreSQL backend's commit: one statement for each kind of change, whatever their number,
-//! all sent together. `COMMIT` follows alone, so that only its own failure leaves any doubt.
+//! all sent together. `COMMIT` follows alone, so that only its own failure leaves the outcome unknown.
 
+use prost::Message;
 use tokio_postgres::error::SqlState;
 
 use super::{
-    Session,
-    connection::{LONG_STATEMENT_TIMEOUT, STATEMENT_TIMEOUT, Statement, unavailable},
+    connection::{LONG_STATEMENT_TIMEOUT, STATEMENT_TIMEOUT, Statement},
     rows,
+    session::Session,
 };
 use crate::{
-    model::{Body, Error, Event, Header, Lease, Name, Result, Ttl},
-    storage::{Change, Changes, Effect, Lock, Transaction},
+    model::{Body, Error, Event, Name, Result, Shard, Subscription, Ttl},
+    storage::{
+        Changes, Effect, ItemChange, LeaseChange, Lock, Transaction,
+        records::{SettingsRecord, StateRecord, SubscriptionRecord},
+    },
 };
 
 /// A purge that moves more than this, in bodies, may take longer than most statements.
@@ -22,17 +26,11 @@ macro_rules! statement {
     };
 }
 
-/// Deletes the rows whose addresses a query gives. The clause on the container is for a sharded
+/// Deletes the rows whose addresses a query gives. The clause on the shard is for a distributed
 /// database, and its collation keeps the planner from walking an index by it.
 macro_rules! delete_at {
     ($table:literal, $addresses:expr) => {
-        concat!(
-            "DELETE FROM ",
-            $table,
-            r#" WHERE container = $1 COLLATE "POSIX" AND ctid = ANY(ARRAY("#,
-            $addresses,
-            "))"
-        )
+        concat!("DELETE FROM ", $table, r#" WHERE shard = $1 COLLATE "POSIX" AND ctid = ANY(ARRAY("#, $addresses, "))")
     };
 }
 
@@ -41,7 +39,7 @@ macro_rules! delete_each {
     ($table:literal, $source:literal, $condition:literal) => {
         delete_at!(
             $table,
-            concat!("SELECT (SELECT ctid FROM ", $table, " WHERE container = $1 AND ", $condition, ") FROM ", $source)
+            concat!("SELECT (SELECT ctid FROM ", $table, " WHERE shard = $1 AND ", $condition, ") FROM ", $source)
         )
     };
 }
@@ -51,24 +49,26 @@ impl Transaction for Session {
         let lock = || {
             if creating {
                 self.connection.flush()?;
-                let sql = "INSERT INTO lapsedb.containers (container) VALUES ($1) ON CONFLICT DO NOTHING";
+                let sql = "INSERT INTO lapsedb.shards (shard) VALUES ($1) ON CONFLICT DO NOTHING";
                 self.connection.pipeline(STATEMENT_TIMEOUT, &[statement!(sql, &**name)])?;
             }
             // Once the lock is held, a wait is for a table, perhaps behind a vacuum, and is no contention.
-            let sql = "SELECT record::text, clock_timestamp(), set_config('lock_timeout', '0', true)
-                FROM (SELECT record FROM lapsedb.containers WHERE container = $1 FOR UPDATE) AS locked";
-            self.record(sql, name)
+            let sql = "SELECT set_config('lock_timeout', '0', true)
+                FROM (SELECT FROM lapsedb.shards WHERE shard = $1 FOR UPDATE) AS locked";
+            self.shard_row(name, Some(statement!(sql, &**name)))
         };
         let outcome = self.inner.contention.attempt(name, || match lock() {
-            Ok(Some(Some(record))) => Ok(Lock::Held(rows::container(&record)?)),
+            Ok(Some(row)) => Ok(row.decode()?.map_or(Lock::Absent, Lock::Held)),
             // It was deleted between the two statements, so there is no row to hold.
             Ok(None) if creating => Ok(Lock::Busy),
-            Ok(_) => Ok(Lock::Absent),
+            Ok(None) => Ok(Lock::Absent),
             Err(failure) if failure.is(&SqlState::LOCK_NOT_AVAILABLE) => Ok(Lock::Busy),
             Err(failure) => Err(failure.into()),
         })?;
-        if matches!((&outcome, creating), (Lock::Held(_), _) | (Lock::Absent, true)) {
-            self.locked.push(name.clone());
+        match &outcome {
+            Lock::Held(shard) => self.locked.push((name.clone(), Some(shard.clone()))),
+            Lock::Absent if creating => self.locked.push((name.clone(), None)),
+            Lock::Absent | Lock::Busy => {}
         }
         Ok(outcome)
     }
@@ -82,13 +82,14 @@ impl Transaction for Session {
             self.connection.defer("SET LOCAL synchronous_commit = off");
         }
         for changes in &changes {
-            if !self.locked.contains(&changes.container.name) {
-                return Err(unavailable("the container's row was not locked"));
-            }
+            let Some((_, stored)) = self.locked.iter().find(|(name, _)| name == changes.shard.name()) else {
+                return Err(Error::internal("a shard's row was not locked"));
+            };
+            changes.check_follows(stored.as_deref())?;
             let moved: u64 = changes.expirations.iter().map(|event| u64::from(event.item.bytes)).sum();
             let long = changes.effect == Effect::Delete || moved > LARGE_PURGE_BYTES;
             let timeout = if long { LONG_STATEMENT_TIMEOUT } else { STATEMENT_TIMEOUT };
-            self.connection.pipeline(timeout, &statements(changes)?).map_err(|failure| {
+            self.connection.pipeline(timeout, &statements(changes, stored.as_deref())).map_err(|failure| {
                 if failure.is(&SqlState::NOT_NULL_VIOLATION) {
                     Error::damaged("an item that was due has gone from its table")
                 } else {
@@ -96,31 +97,35 @@ impl Transaction for Session {
                 }
             })?;
         }
-        // Only now is the outcome in doubt if the answer is lost. It is never tried again.
+        // Only now is the outcome unknown if the answer is lost. It is never tried again.
         self.connection
             .commit()
             .map_err(|failure| if hints { failure.into() } else { Error::uncertain(failure.describe()) })
     }
 }
 
-fn statements(changes: &Changes) -> Result<Vec<Statement<'_>>> {
-    let Changes { container, effect, wake_time, expirations, items, restored_events, removed_events, leases } = changes;
-    let name = &*container.name;
+fn statements<'a>(changes: &'a Changes, stored: Option<&Shard>) -> Vec<Statement<'a>> {
+    let Changes { shard, effect, wake_time, expirations, items, restored_events, removed_events, leases } = changes;
+    let name = &**shard.name();
     if *effect == Effect::Delete {
-        return Ok(vec![
-            statement!("DELETE FROM lapsedb.leases WHERE container = $1", name),
-            statement!("DELETE FROM lapsedb.events WHERE container = $1", name),
-            statement!("DELETE FROM lapsedb.items WHERE container = $1", name),
-            statement!("DELETE FROM lapsedb.containers WHERE container = $1", name),
-        ]);
+        return vec![
+            statement!("DELETE FROM lapsedb.leases WHERE shard = $1", name),
+            statement!("DELETE FROM lapsedb.events WHERE shard = $1", name),
+            statement!("DELETE FROM lapsedb.items WHERE shard = $1", name),
+            statement!("DELETE FROM lapsedb.subscriptions WHERE shard = $1", name),
+            statement!("DELETE FROM lapsedb.shards WHERE shard = $1", name),
+        ];
     }
-    let record = statement!(
-        "UPDATE lapsedb.containers SET record = $2::text::json, signal = $3, wake_ms = $4 WHERE container = $1",
+    let state = statement!(
+        "UPDATE lapsedb.shards SET settings = coalesce($2, settings), state = $3, signal = $4, wake_ms = $5
+         WHERE shard = $1",
         name,
-        serde_json::to_string(container).map_err(Error::damaged)?,
-        container.signal.cast_signed(),
+        changes.changed_settings(stored).map(|settings| SettingsRecord::from(settings).encode_to_vec()),
+        StateRecord::from(&shard.state).encode_to_vec(),
+        shard.state.signal.cast_signed(),
         wake_time.map(|time| time.0),
     );
+    let (changed, gone) = changes.changed_subscriptions(stored);
     let all = [
         expire(name, expirations),
         delete_items(name, items),
@@ -129,9 +134,29 @@ fn statements(changes: &Changes) -> Result<Vec<Statement<'_>>> {
         remove_events(name, removed_events),
         end_leases(name, leases),
         grant_leases(name, leases),
-        Some(record),
+        put_subscriptions(name, &changed),
+        delete_subscriptions(name, gone),
+        Some(state),
     ];
-    Ok(all.into_iter().flatten().collect())
+    all.into_iter().flatten().collect()
+}
+
+fn put_subscriptions<'a>(name: &'a str, subscriptions: &[&Subscription]) -> Option<Statement<'a>> {
+    let sql = "
+        INSERT INTO lapsedb.subscriptions SELECT $1, * FROM unnest($2::bigint[], $3::bytea[])
+        ON CONFLICT (shard, id) DO UPDATE SET record = excluded.record";
+    subscriptions.first()?;
+    Some(statement!(
+        sql,
+        name,
+        column(subscriptions, |subscription| subscription.id.cast_signed()),
+        column(subscriptions, |&subscription| SubscriptionRecord::from(subscription).encode_to_vec()),
+    ))
+}
+
+fn delete_subscriptions(name: &str, ids: Vec<u64>) -> Option<Statement<'_>> {
+    let sql = "DELETE FROM lapsedb.subscriptions WHERE shard = $1 AND id = ANY($2)";
+    Some(statement!(sql, name, some(ids.into_iter().map(u64::cast_signed))?))
 }
 
 /// The bodies move inside the database. An item that is missing leaves nulls, which are refused.
@@ -143,13 +168,13 @@ fn expire<'a>(name: &'a str, events: &[Event]) -> Option<Statement<'a>> {
                 AS event (wanted_key, wanted_revision, sequence, deadline_ms, record_ms, has_body)
             LEFT JOIN LATERAL (
                 SELECT ctid AS address, * FROM lapsedb.items
-                WHERE container = $1 AND key = wanted_key AND revision = wanted_revision LIMIT 1
+                WHERE shard = $1 AND key = wanted_key AND revision = wanted_revision LIMIT 1
             ) AS item ON true
         ), purged AS (",
         delete_at!("lapsedb.items", "SELECT address FROM due"),
         ")
         INSERT INTO lapsedb.events
-        SELECT container, sequence, coalesce(long_key, key), revision, write_ms, ttl, bytes, deadline_ms, record_ms,
+        SELECT shard, sequence, coalesce(long_key, key), revision, write_ms, ttl, bytes, deadline_ms, record_ms,
                CASE WHEN has_body THEN body END
         FROM due"
     );
@@ -166,33 +191,38 @@ fn expire<'a>(name: &'a str, events: &[Event]) -> Option<Statement<'a>> {
     ))
 }
 
-fn delete_items<'a>(name: &'a str, changes: &[Change<Header, (Header, Body)>]) -> Option<Statement<'a>> {
+fn delete_items<'a>(name: &'a str, changes: &[ItemChange]) -> Option<Statement<'a>> {
     let deleted = changes.iter().filter(|change| change.new.is_none()).filter_map(|change| change.old.as_ref());
     let keys = some(deleted.map(|header| rows::indexed_key(&header.key)))?;
     Some(statement!(delete_each!("lapsedb.items", "unnest($2::bytea[]) AS wanted", "key = wanted"), name, keys))
 }
 
-fn put_items<'a>(name: &'a str, changes: &'a [Change<Header, (Header, Body)>]) -> Option<Statement<'a>> {
+/// An empty body stands for the stored one. If that is large, and so kept apart from its row, it is
+/// not written again.
+fn put_items<'a>(name: &'a str, changes: &'a [ItemChange]) -> Option<Statement<'a>> {
     let sql = "
         INSERT INTO lapsedb.items
         SELECT $1, * FROM unnest($2::bytea[], $3::bytea[], $4::bigint[], $5::bigint[], $6::integer[], $7::integer[],
-                                 $8::smallint[], $9::bigint[], $10::bytea[])
-        ON CONFLICT (container, key) DO UPDATE
+                                 $8::smallint[], $9::bigint[], $10::bytea[], $11::bigint[])
+        ON CONFLICT (shard, key) DO UPDATE
         SET revision = excluded.revision, write_ms = excluded.write_ms, ttl = excluded.ttl, bytes = excluded.bytes,
-            expiry_index = excluded.expiry_index, expiry_ms = excluded.expiry_ms, body = excluded.body";
-    let items = some(changes.iter().filter_map(|change| change.new.as_ref()))?;
+            expiry_index = excluded.expiry_index, expiry_ms = excluded.expiry_ms, countdown_ms = excluded.countdown_ms,
+            body = CASE WHEN length(excluded.body) = 0 THEN items.body ELSE excluded.body END";
+    let items = some(changes.iter().filter_map(|change| Some((change.new.as_ref()?, change.body.as_ref()))))?;
     Some(statement!(
         sql,
         name,
         column(&items, |(header, _)| rows::indexed_key(&header.key)),
         column(&items, |&(header, _)| rows::long_key(&header.key)),
         column(&items, |(header, _)| header.revision.cast_signed()),
-        column(&items, |(header, _)| header.write_time.0),
+        column(&items, |(header, _)| header.update_time.0),
         column(&items, |(header, _)| header.ttl.map(Ttl::seconds)),
         column(&items, |(header, _)| header.bytes.cast_signed()),
         column(&items, |(header, _)| header.position().map(|(index, _)| index as i16)),
         column(&items, |(header, _)| header.position().map(|(_, position)| position.time.0)),
-        column(&items, |&(_, body)| &body.0[..]),
+        column(&items, |&(_, body)| body.map_or(&[][..], |body| &body.0)),
+        column(&items, |(header, _)| (header.countdown_start != header.update_time)
+            .then_some(header.countdown_start.0)),
     ))
 }
 
@@ -208,7 +238,7 @@ fn restore_events<'a>(name: &'a str, events: &'a [(Event, Body)]) -> Option<Stat
         column(events, |(event, _)| event.sequence.cast_signed()),
         column(events, |(event, _)| event.item.key.as_bytes()),
         column(events, |(event, _)| event.item.revision.cast_signed()),
-        column(events, |(event, _)| event.item.write_time.0),
+        column(events, |(event, _)| event.item.update_time.0),
         column(events, |(event, _)| event.item.ttl.map(Ttl::seconds)),
         column(events, |(event, _)| event.item.bytes.cast_signed()),
         column(events, |(event, _)| event.deadline.0),
@@ -222,14 +252,14 @@ fn remove_events<'a>(name: &'a str, events: &[Event]) -> Option<Statement<'a>> {
     Some(statement!(sql, name, some(events.iter().map(|event| event.sequence.cast_signed()))?))
 }
 
-fn end_leases<'a>(name: &'a str, changes: &[(u64, Change<Lease, Lease>)]) -> Option<Statement<'a>> {
+fn end_leases<'a>(name: &'a str, changes: &[LeaseChange]) -> Option<Statement<'a>> {
     let sql = delete_each!(
         "lapsedb.leases",
         "unnest($2::bigint[], $3::bigint[]) AS wanted (owner, number)",
         "subscription = wanted.owner AND sequence = wanted.number"
     );
-    let ended = changes.iter().filter(|(_, change)| change.new.is_none());
-    let ended = some(ended.filter_map(|(subscription, change)| Some((*subscription, change.old?))))?;
+    let ended = changes.iter().filter(|change| change.new.is_none());
+    let ended = some(ended.filter_map(|change| Some((change.subscription, change.old?))))?;
     Some(statement!(
         sql,
         name,
@@ -238,11 +268,11 @@ fn end_leases<'a>(name: &'a str, changes: &[(u64, Change<Lease, Lease>)]) -> Opt
     ))
 }
 
-fn grant_leases<'a>(name: &'a str, changes: &[(u64, Change<Lease, Lease>)]) -> Option<Statement<'a>> {
+fn grant_leases<'a>(name: &'a str, changes: &[LeaseChange]) -> Option<Statement<'a>> {
     let sql = "
         INSERT INTO lapsedb.leases SELECT $1, * FROM unnest($2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[])
-        ON CONFLICT (container, subscription, sequence) DO UPDATE SET attempt = excluded.attempt, return_ms = excluded.return_ms";
-    let granted = some(changes.iter().filter_map(|(subscription, change)| Some((*subscription, change.new?))))?;
+        ON CONFLICT (shard, subscription, sequence) DO UPDATE SET attempt = excluded.attempt, return_ms = excluded.return_ms";
+    let granted = some(changes.iter().filter_map(|change| Some((change.subscription, change.new?))))?;
     Some(statement!(
         sql,
         name,

@@ -1,31 +1,19 @@
 //! Operations on items, alone and in batches.
 
-use super::Turn;
+use super::{Turn, slot::Slot};
 use crate::{
     model::{
-        Action, Body, Document, Error, Header, ItemKey, Operation, Outcome, Reason, RequestUnits, Result, limits,
-        patch::Patch,
+        Action, Body, Document, Error, Header, ItemKey, Operation, Outcome, Reason, RequestUnits, Result, Revision,
+        Ttl, limits,
+        patch::{Patch, PatchOperation},
     },
-    storage::Change,
+    storage::Lane,
 };
 
-/// One key, as storage has it and as the turn has left it so far.
-#[derive(Clone, Default)]
-pub struct Slot {
-    /// `None` also once the stored item has moved to the log.
-    stored: Option<Header>,
-    present: Option<Header>,
-    /// The body of `present`: always if it was written in this turn, otherwise if it was needed.
-    body: Option<Body>,
-}
-
-impl Slot {
-    pub fn into_change(self) -> Option<Change<Header, (Header, Body)>> {
-        let revision = |header: &Option<Header>| header.as_ref().map(|header| header.revision);
-        (revision(&self.stored) != revision(&self.present))
-            .then(|| Change { old: self.stored, new: self.present.zip(self.body) })
-    }
-}
+/// A command whose patches scan more than this takes over a millisecond, and goes to the slow lane.
+const FAST_PATCH_BYTES: usize = 256 << 10;
+/// Roughly what an item takes in a reply, beside its body and its key.
+const ENVELOPE_BYTES: usize = 300;
 
 impl Turn<'_> {
     /// Fetches what the operations will need in two reads, and not in two for each.
@@ -36,17 +24,17 @@ impl Turn<'_> {
             return Ok(());
         }
         let headers = self.storage.headers(self.stored, &keys)?;
-        let slot = |stored: Option<Header>| Slot { present: stored.clone(), stored, body: None };
-        self.items.extend(keys.into_iter().zip(headers.into_iter().map(slot)));
+        self.items.extend(keys.into_iter().zip(headers.into_iter().map(Slot::new)));
 
         let mut bytes = 0;
+        // A large body is read when its command runs, which may be in the other lane.
         let wanted: Vec<Header> = operations
-            .filter(|operation| operation.reads_body())
-            .filter_map(|operation| self.items.get(operation.key())?.present.clone())
+            .filter_map(|operation| self.body_read_by(operation))
             .take_while(|header| {
                 bytes += header.bytes as usize;
-                bytes <= self.share.bytes
+                bytes <= self.share.bytes && (header.bytes as usize) < FAST_PATCH_BYTES / 2
             })
+            .cloned()
             .collect();
         if !wanted.is_empty() {
             for (body, header) in self.storage.bodies(self.stored, &wanted)?.into_iter().zip(wanted) {
@@ -56,52 +44,65 @@ impl Turn<'_> {
         Ok(())
     }
 
-    pub(super) fn write(&mut self, operation: Operation) -> Result<Outcome> {
-        self.hub.admit(&self.container.budget)?;
+    /// At least as many bytes as the items of the operations' reply take.
+    pub(super) fn reply_bytes(&self, operations: &[Operation]) -> usize {
+        let sent: usize = operations.iter().map(Operation::bytes).sum();
+        let bytes = |operation: &Operation| match &operation.action {
+            // The item may be one that an earlier operation of the batch wrote.
+            Action::Get(_) | Action::Patch(..) => self.body_read_by(operation).map_or(0, Header::reply_bytes) + sent,
+            _ => operation.bytes(),
+        };
+        operations.iter().map(|operation| bytes(operation) + ENVELOPE_BYTES).sum::<usize>().min(limits::REPLY_BYTES)
+    }
+
+    pub(super) fn write(&mut self, operation: &Operation) -> Result<Outcome> {
+        self.local.admit(&self.shard.state.budget)?;
         let outcome = self.apply(operation);
-        self.container.budget.charge_user(outcome.as_ref().map_or(RequestUnits::LOOKUP, |outcome| outcome.charge));
+        self.shard.state.budget.charge_user(outcome.as_ref().map_or(RequestUnits::LOOKUP, |outcome| outcome.charge));
         outcome
     }
 
-    pub(super) fn batch(&mut self, operations: Vec<Operation>) -> Result<Vec<Outcome>> {
-        self.hub.admit(&self.container.budget)?;
+    pub(super) fn batch(&mut self, operations: &[Operation]) -> Result<Vec<Outcome>> {
+        self.local.admit(&self.shard.state.budget)?;
         let slots: Vec<_> = operations.iter().map(|each| (each.key().clone(), self.slot(each.key()).clone())).collect();
-        let (container, expiration_count, bytes) = (self.container.clone(), self.expirations.len(), self.bytes);
+        let (state, expiration_count, mut bytes) = (self.shard.state, self.expirations.len(), 0);
 
-        let apply = |(place, operation)| {
+        let apply = |(index, operation)| {
+            let read = self.body_read_by(operation).map_or(0, |header| header.bytes);
             let outcome = self.apply(operation).and_then(|outcome| {
-                if self.bytes - bytes > limits::REPLY_BYTES {
+                bytes += outcome.item.as_ref().map_or(0, |item| read.max(item.header.bytes) as usize);
+                if bytes > limits::REPLY_BYTES {
                     let message = "the items of a batch must come to at most 3 MiB; split the batch";
                     return Err(Error::new(Reason::BatchTooLarge, message));
                 }
                 Ok(outcome)
             });
-            outcome.map_err(|error| error.in_operation(place))
+            outcome.map_err(|error| error.in_operation(index))
         };
-        let outcomes: Result<Vec<Outcome>> = operations.into_iter().enumerate().map(apply).collect();
+        let outcomes: Result<Vec<Outcome>> = operations.iter().enumerate().map(apply).collect();
         match &outcomes {
-            Ok(outcomes) => self.container.budget.charge_user(outcomes.iter().map(|outcome| outcome.charge).sum()),
+            Ok(outcomes) => self.shard.state.budget.charge_user(outcomes.iter().map(|outcome| outcome.charge).sum()),
             Err(_) => {
-                self.container = container;
+                self.shard.state = state;
                 self.expirations.truncate(expiration_count);
                 self.items.extend(slots);
-                self.container.budget.charge_user(RequestUnits::LOOKUP);
+                self.shard.state.budget.charge_user(RequestUnits::LOOKUP);
             }
         }
         outcomes
     }
 
     /// Changes nothing if it fails.
-    fn apply(&mut self, operation: Operation) -> Result<Outcome> {
-        let operation = self.under_present_path(operation)?;
+    fn apply(&mut self, operation: &Operation) -> Result<Outcome> {
+        self.check_path(&operation.action)?;
         let live = self.live(operation.key());
         if let Some(etag) = &operation.etag {
             let live = live.as_ref().ok_or_else(Error::item_not_found)?;
-            if *etag != self.container.epochs.etag(live.revision) {
+            if *etag != self.shard.settings.epochs.etag(live.revision) {
                 return Err(Error::stale_etag("item"));
             }
         }
-        match (operation.action, live) {
+        match (&operation.action, live) {
             (Action::Create(_), Some(_)) => {
                 let message = "an item with this id and partition key exists; replace or upsert it";
                 Err(Error::new(Reason::ItemExists, message))
@@ -113,102 +114,116 @@ impl Turn<'_> {
             (Action::Get(_), Some(header)) => {
                 let (body, charge) = (self.body(&header)?, RequestUnits::read(header.bytes));
                 self.bytes += header.bytes as usize;
-                Ok(Outcome { item: Some(self.container.item(header, body)), charge })
+                Ok(Outcome { item: Some(self.shard.settings.item(header, body)), charge })
             }
             (Action::Delete(_), Some(header)) => {
-                self.container.count_out(&header);
+                self.shard.state.items.remove(&header);
                 self.slot(&header.key).present = None;
                 Ok(Outcome { item: None, charge: RequestUnits::write(header.bytes) })
             }
-            (Action::Touch(_, patch), Some(header)) => {
-                let mut outcome = self.rewrite(header, patch.as_ref())?;
-                outcome.item.iter_mut().for_each(|item| item.body = Body::default());
-                Ok(outcome)
+            (Action::Touch(_, Some(ttl)), Some(header)) if operation.reads_body(&header) => {
+                let set = PatchOperation::Set { path: "/ttl".to_owned(), json: ttl.seconds().to_string() };
+                self.patch(&header, &Patch::new(vec![set])?).map(Outcome::without_body)
             }
-            (Action::Patch(_, patch), Some(header)) => self.rewrite(header, Some(&patch)),
+            (Action::Touch(..), Some(Header { key, ttl, bytes, body_revision, .. })) => {
+                Ok(self.put_header(key, ttl, bytes, Some(body_revision), Body::default()))
+            }
+            (Action::Patch(_, patch), Some(header)) => self.patch(&header, patch),
         }
     }
 
     /// The handle parses a document under the path that it last saw, which is out of date if the
     /// container has been recreated since.
-    fn under_present_path(&mut self, mut operation: Operation) -> Result<Operation> {
-        let path = &self.container.partition_key_path;
-        match &mut operation.action {
+    fn check_path(&self, action: &Action) -> Result<()> {
+        let path = &self.shard.settings.partition_key_path;
+        match action {
             Action::Create(document) | Action::Replace(document) | Action::Upsert(document) => {
-                if document.path != *path {
-                    let reparsed = Document::parse(document.body.text()?, path)?;
-                    let moved = reparsed.key != document.key;
-                    *document = reparsed;
-                    if moved {
-                        let message = "the container was recreated with another partition key path; retry";
-                        return Err(Error::new(Reason::ContainerRecreated, message));
-                    }
+                if document.path != *path && Document::parse(document.body.text()?, path)?.key != document.key {
+                    let message = "the container was recreated with another partition key path; retry";
+                    return Err(Error::new(Reason::ContainerRecreated, message));
                 }
+                Ok(())
             }
             Action::Get(address) | Action::Delete(address) | Action::Touch(address, _) | Action::Patch(address, _) => {
-                address.check(path)?;
+                address.check(path)
             }
         }
-        Ok(operation)
     }
 
     fn live(&mut self, key: &ItemKey) -> Option<Header> {
         let header = self.items.get(key)?.present.clone()?;
-        if self.container.is_expired(&header, self.now) {
+        if self.shard.settings.is_expired(&header, self.now) {
             self.make_time_durable();
             return None;
         }
         Some(header)
     }
 
-    fn rewrite(&mut self, header: Header, patch: Option<&Patch>) -> Result<Outcome> {
-        let (body, path) = (self.body(&header)?, self.container.partition_key_path.clone());
-        let Some(patch) = patch else {
-            return Ok(self.put(Document { key: header.key, ttl: header.ttl, body, path }));
-        };
-        match patch.apply(body.text()?).map_err(Error::from).and_then(|json| Document::parse(&json, &path)) {
-            Ok(document) if document.key == header.key => {
-                // A patch that shrinks an item has still read all of it.
-                self.bytes += body.0.len().saturating_sub(document.body.0.len());
-                Ok(self.put(document))
-            }
-            failed => {
-                // The work was done, so it counts against the turn.
-                self.bytes += body.0.len();
-                failed?;
-                Err(Error::new(Reason::InvalidPatch, "a patch cannot change the id or the partition key"))
-            }
+    fn patch(&mut self, header: &Header, patch: &Patch) -> Result<Outcome> {
+        // Each operation scans the item, and so does the check of the result. That counts even if it fails.
+        let scanned = (header.bytes as usize + patch.bytes()) * (patch.operation_count() + 1);
+        (self.bytes, self.patch_bytes) = (self.bytes + scanned, self.patch_bytes + scanned);
+        if self.share.lane == Lane::Fast && self.patch_bytes > FAST_PATCH_BYTES {
+            return Err(Error::slow_path());
         }
+        let json = patch.apply(self.body(header)?.text()?)?;
+        let document = Document::parse(&json, &self.shard.settings.partition_key_path)?;
+        if document.key != header.key {
+            return Err(Error::new(Reason::InvalidPatch, "a patch cannot change the id or the partition key"));
+        }
+        Ok(self.put(&document))
     }
 
-    fn put(&mut self, Document { key, ttl, body, .. }: Document) -> Outcome {
-        let bytes = body.0.len() as u32;
-        let header = Header { key, revision: self.container.next_revision(), write_time: self.now, ttl, bytes };
+    fn put(&mut self, Document { key, ttl, body, .. }: &Document) -> Outcome {
+        self.bytes += body.0.len();
+        self.slot(key).body = Some(body.clone());
+        self.put_header(key.clone(), *ttl, body.0.len() as u32, None, body.clone())
+    }
+
+    /// Makes a new version of an item, which has a new body unless one is `kept`. The outcome shows `body`.
+    fn put_header(
+        &mut self,
+        key: ItemKey,
+        ttl: Option<Ttl>,
+        bytes: u32,
+        kept: Option<Revision>,
+        body: Body,
+    ) -> Outcome {
+        let (revision, now) = (self.shard.state.next_revision(), self.now);
+        let body_revision = kept.unwrap_or(revision);
+        let mut header = Header { key, revision, body_revision, update_time: now, countdown_start: now, ttl, bytes };
+        self.postdate(&mut header);
+
         let mut charge = RequestUnits::write(bytes);
-        let slot = self.slot(&header.key);
-        slot.body = Some(body.clone());
-        if let Some(previous) = slot.present.replace(header.clone()) {
-            match self.container.deadline(&previous).filter(|deadline| *deadline <= self.now) {
+        if let Some(previous) = self.slot(&header.key).present.replace(header.clone()) {
+            match self.shard.settings.deadline(&previous).filter(|deadline| *deadline <= now) {
                 Some(deadline) => {
                     self.slot(&header.key).stored = None;
                     self.expire(previous, deadline);
                 }
                 None => {
-                    self.container.count_out(&previous);
+                    self.shard.state.items.remove(&previous);
                     charge += charge;
                 }
             }
         }
-        self.container.count_in(&header);
-        self.bytes += body.0.len();
-        Outcome { item: Some(self.container.item(header, body)), charge }
+        self.shard.state.items.add(&header);
+        Outcome { item: Some(self.shard.settings.item(header, body)), charge }
+    }
+
+    /// The header of the item whose body the operation will read.
+    fn body_read_by(&self, operation: &Operation) -> Option<&Header> {
+        self.items.get(operation.key())?.present.as_ref().filter(|header| operation.reads_body(header))
     }
 
     fn body(&mut self, header: &Header) -> Result<Body> {
-        match &self.slot(&header.key).body {
-            Some(body) => Ok(body.clone()),
-            None => Ok(self.storage.bodies(self.stored, std::slice::from_ref(header))?.pop().unwrap_or_default()),
+        let slot = self.slot(&header.key);
+        if let Some(body) = &slot.body {
+            return Ok(body.clone());
         }
+        // A touch in this turn may have changed the header, and storage knows only the stored one.
+        let stored = slot.stored.clone();
+        Ok(self.storage.bodies(self.stored, stored.as_slice())?.pop().unwrap_or_default())
     }
 
     fn slot(&mut self, key: &ItemKey) -> &mut Slot {

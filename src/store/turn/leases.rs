@@ -5,20 +5,23 @@ use std::{collections::BTreeMap, time::Duration};
 use super::Turn;
 use crate::{
     model::{AckId, Error, Lease, Name, Position, Reason, RequestUnits, Result, Sequence, limits},
-    storage::Change,
-    store::command::{Leased, Settled},
+    storage::LeaseChange,
+    store::{
+        command::{Leased, LeasesUpdated},
+        ticket::Ticket,
+    },
 };
 
-/// How far ahead a pull looks for the next lease to return. Acknowledged leases leave deleted
-/// entries all along that order, so the search must be bounded.
+/// How far ahead a pull looks for the next lease to return. Acknowledged leases leave
+/// tombstones all along that order, so the search must be bounded.
 const LOOKAHEAD: Duration = Duration::from_secs(1);
 
 impl Turn<'_> {
-    pub(super) fn pull(&mut self, name: &Name, max_count: usize, length: Duration) -> Result<Leased> {
-        let place = self.container.find_subscription(name)?;
-        self.hub.admit(&self.container.budget)?;
-        let mut returned = self.returned(place, max_count)?;
-        let mut fresh = self.events_after(self.container.subscriptions[place].delivered, max_count)?;
+    pub(super) fn pull(&mut self, name: &Name, max_count: usize, length: Duration, ticket: &Ticket) -> Result<Leased> {
+        let index = self.shard.find_subscription(name)?;
+        self.local.admit(&self.shard.state.budget)?;
+        let mut returned = self.returned(index, max_count)?;
+        let mut fresh = self.events_after(self.shard.subscriptions[index].delivered, max_count)?;
         // Neither kind can crowd the other out of more than half of a reply.
         fresh.truncate(max_count - returned.len().min(max_count.div_ceil(2)));
         returned.truncate(max_count - fresh.len());
@@ -30,35 +33,45 @@ impl Turn<'_> {
         let (mut leases, mut bytes, mut charge) = (Vec::new(), 0, RequestUnits(0.0));
         for (event, previous) in again.into_iter().chain(fresh).zip(previous) {
             bytes += event.reply_bytes();
-            if bytes > limits::REPLY_BYTES || self.container.budget.admit().is_err() {
+            if bytes > limits::REPLY_BYTES || self.shard.state.budget.admit().is_err() {
                 break;
             }
+            match ticket.reserve_reply(bytes) {
+                Err(no_room) if leases.is_empty() => return Err(no_room),
+                Err(_) => break,
+                Ok(()) => {}
+            }
             let cost = RequestUnits::read(event.body_bytes());
-            self.container.budget.charge_user(cost);
+            self.shard.state.budget.charge_user(cost);
             charge += cost;
 
             let lease = Lease::new(event.sequence, previous.map_or(1, |lease| lease.attempt + 1), self.now, length);
-            let subscription = &mut self.container.subscriptions[place];
+            let subscription = &mut self.shard.subscriptions_mut()[index];
             subscription.delivered = subscription.delivered.max(event.sequence);
-            self.change_lease(place, previous, Some(lease));
+            self.change_lease(index, previous, Some(lease));
             leases.push(lease);
         }
-        let subscription = &self.container.subscriptions[place];
+        let subscription = &self.shard.subscriptions[index];
         Ok(Leased {
             leases,
-            epoch: self.container.epochs.present(),
+            epoch: self.shard.settings.epochs.present(),
             subscription: subscription.id,
             dropped_count: subscription.dropped_count,
-            ready_time: subscription.ready_time(&self.container.log),
+            ready_time: subscription.ready_time(&self.shard.state.log),
             charge,
         })
     }
 
     /// Renews leases for `length`, or without one finishes their expirations.
-    pub(super) fn settle(&mut self, name: &Name, ids: Vec<AckId>, length: Option<Duration>) -> Result<Settled> {
-        let place = self.container.find_subscription(name)?;
-        let subscription = &mut self.container.subscriptions[place];
-        let (id, epoch) = (subscription.id, self.container.epochs.present());
+    pub(super) fn update_leases(
+        &mut self,
+        name: &Name,
+        ids: &[AckId],
+        length: Option<Duration>,
+    ) -> Result<LeasesUpdated> {
+        let index = self.shard.find_subscription(name)?;
+        let subscription = &self.shard.subscriptions[index];
+        let (id, epoch) = (subscription.id, self.shard.settings.epochs.present());
         if ids
             .iter()
             .any(|each| (each.subscription, each.epoch) != (id, epoch) || each.sequence > subscription.delivered)
@@ -66,39 +79,39 @@ impl Turn<'_> {
             let message = "an ack id is from another subscription, or from before a restore; pull again";
             return Err(Error::new(Reason::ForeignAckId, message));
         }
-        self.hub.admit(&self.container.budget)?;
+        self.local.admit(&self.shard.state.budget)?;
         let charge = RequestUnits(RequestUnits::LOOKUP.0 * ids.len() as f64);
-        self.container.budget.charge_user(charge);
+        self.shard.state.budget.charge_user(charge);
         if let Some(first) = self.storage.leases(self.stored, id, subscription.first_lease, 1)?.first() {
-            subscription.first_lease = first.sequence;
+            self.shard.subscriptions_mut()[index].first_lease = first.sequence;
         }
 
         let sequences: Vec<Sequence> = ids.iter().map(|each| each.sequence).collect();
         let mut leases = self.leases_at(id, &sequences)?;
         let mut stale = Vec::new();
-        for each in ids {
+        for &each in ids {
             match (leases.get(&each.sequence).copied(), length) {
                 // Work that was done counts, even if the expiration has been handed out again since.
                 (Some(lease), None) => {
                     leases.remove(&each.sequence);
-                    self.change_lease(place, Some(lease), None);
+                    self.change_lease(index, Some(lease), None);
                 }
                 (Some(lease), Some(length)) if lease.attempt == each.attempt => {
                     let renewed = Lease::new(lease.sequence, lease.attempt, self.now, length);
                     if renewed.return_time < lease.return_time {
-                        self.container.signal = self.container.signal.wrapping_add(1);
+                        self.shard.state.wake_subscribers();
                     }
-                    self.change_lease(place, Some(lease), Some(renewed));
+                    self.change_lease(index, Some(lease), Some(renewed));
                 }
                 _ => stale.push(each),
             }
         }
-        Ok(Settled { stale, charge })
+        Ok(LeasesUpdated { stale, charge })
     }
 
     /// Up to `limit` leases that have run out. It moves the head up to the first that is left.
-    fn returned(&mut self, place: usize, limit: usize) -> Result<Vec<Lease>> {
-        let subscription = &mut self.container.subscriptions[place];
+    fn returned(&mut self, index: usize, limit: usize) -> Result<Vec<Lease>> {
+        let subscription = &self.shard.subscriptions[index];
         if subscription.lease_head.time > self.now {
             return Ok(Vec::new());
         }
@@ -110,7 +123,8 @@ impl Turn<'_> {
 
         found.retain(|lease| !self.leases.contains_key(&(id, lease.sequence)));
         let positions = changed.filter_map(|(_, change)| change.new).chain(found.first().copied());
-        subscription.lease_head = positions.map(|lease| lease.position()).fold(beyond, Position::min);
+        self.shard.subscriptions_mut()[index].lease_head =
+            positions.map(|lease| lease.position()).fold(beyond, Position::min);
         found.retain(|lease| lease.return_time <= self.now);
         Ok(found)
     }
@@ -124,10 +138,13 @@ impl Turn<'_> {
         Ok(leases.map(|lease| (lease.sequence, lease)).collect())
     }
 
-    pub(super) fn change_lease(&mut self, place: usize, old: Option<Lease>, new: Option<Lease>) {
+    pub(super) fn change_lease(&mut self, index: usize, old: Option<Lease>, new: Option<Lease>) {
         let Some(Lease { sequence, .. }) = old.or(new) else { return };
-        let subscription = &mut self.container.subscriptions[place];
-        self.leases.entry((subscription.id, sequence)).or_insert(Change { old, new }).new = new;
+        let subscription = &mut self.shard.subscriptions_mut()[index];
+        self.leases
+            .entry((subscription.id, sequence))
+            .or_insert(LeaseChange { subscription: subscription.id, old, new })
+            .new = new;
         if subscription.lease_count == 0 {
             subscription.first_lease = sequence;
         }

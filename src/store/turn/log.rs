@@ -1,27 +1,27 @@
 //! How events leave the log.
 //!
 //! *Trimming* ends an event's retention: watchers can no longer reach it. *Dropping* takes it out of
-//! one subscription's backlog unacknowledged. *Sweeping* deletes it, once it is trimmed and in no
+//! one subscription's backlog unacknowledged. It is *deleted* once it is trimmed and in no
 //! backlog, so one event that is never acknowledged keeps only itself on disk.
 
 use super::Turn;
 use crate::{
-    model::{Event, Result, Sequence, Timestamp},
+    model::{Event, Result, Sequence, Subscription, Timestamp},
     storage::Effect,
 };
 
 impl Turn<'_> {
     pub(super) fn trim(&mut self) -> Result<()> {
-        if self.container.trim_time(self.started).is_none_or(|time| time > self.now) {
+        if self.shard.trim_time(self.started).is_none_or(|time| time > self.now) {
             return Ok(());
         }
-        let cutoff = self.now - self.container.event_retention;
-        for event in self.events_after(self.container.log.trimmed, self.share.purge)? {
-            self.container.log.retained_since = event.record_time;
+        let cutoff = self.now - self.shard.settings.event_retention;
+        for event in self.events_after(self.shard.state.log.trimmed, self.share.purge)? {
+            self.shard.state.log.retained_since = event.record_time;
             if event.record_time > cutoff {
                 break;
             }
-            self.container.log.trimmed = event.sequence;
+            self.shard.state.log.trimmed = event.sequence;
         }
         Ok(())
     }
@@ -29,20 +29,18 @@ impl Turn<'_> {
     /// Drops what has passed a `max_backlog_age`, and all that a deleted subscription has left.
     pub(super) fn drop_backlogs(&mut self) -> Result<()> {
         let mut allowance = self.share.purge;
-        for place in 0..self.container.subscriptions.len() {
-            let subscription = &self.container.subscriptions[place];
-            if allowance > 0
-                && self.container.drop_time(subscription, self.started).is_some_and(|time| time <= self.now)
-            {
+        for index in 0..self.shard.subscriptions.len() {
+            let subscription = &self.shard.subscriptions[index];
+            if allowance > 0 && self.shard.drop_time(subscription, self.started).is_some_and(|time| time <= self.now) {
                 let age = subscription.max_backlog_age.filter(|_| !subscription.deleted);
-                let dropped = self.drop_backlog(place, age.map_or(Timestamp::MAX, |age| self.now - age), allowance)?;
+                let dropped = self.drop_backlog(index, age.map_or(Timestamp::MAX, |age| self.now - age), allowance)?;
                 allowance -= dropped;
 
-                let subscription = &mut self.container.subscriptions[place];
-                subscription.dropped_count += dropped as u64;
+                self.shard.subscriptions_mut()[index].dropped_count += dropped as u64;
+                let subscription = &self.shard.subscriptions[index];
                 if dropped > 0 && !subscription.deleted {
                     self.effect = Effect::Durable;
-                    let (container, subscription) = (&*self.container.name, &*subscription.name);
+                    let (container, subscription) = (&*self.shard.settings.name, &*subscription.name);
                     tracing::warn!(
                         ?container,
                         ?subscription,
@@ -52,13 +50,17 @@ impl Turn<'_> {
                 }
             }
         }
-        self.container.subscriptions.retain(|subscription| !subscription.deleted || subscription.lease_count > 0);
+        let is_gone = |subscription: &Subscription| subscription.deleted && subscription.lease_count == 0;
+        if self.shard.subscriptions.iter().any(is_gone) {
+            self.shard.subscriptions_mut().retain(|subscription| !is_gone(subscription));
+            self.effect = Effect::Durable;
+        }
         Ok(())
     }
 
     /// Drops up to `limit` events recorded by `cutoff`, and returns how many.
-    fn drop_backlog(&mut self, place: usize, cutoff: Timestamp, limit: usize) -> Result<usize> {
-        let subscription = self.container.subscriptions[place].clone();
+    fn drop_backlog(&mut self, index: usize, cutoff: Timestamp, limit: usize) -> Result<usize> {
+        let subscription = self.shard.subscriptions[index].clone();
         let leases = self.storage.leases(self.stored, subscription.id, subscription.first_lease, limit)?;
         let sequences: Vec<Sequence> = leases.iter().map(|lease| lease.sequence).collect();
         let mut backlog = self.storage.events_at(self.stored, &sequences)?;
@@ -66,7 +68,7 @@ impl Turn<'_> {
             backlog.extend(self.events_after(subscription.delivered, limit - leases.len())?);
         }
         for (dropped, event) in backlog.iter().enumerate() {
-            let subscription = &mut self.container.subscriptions[place];
+            let subscription = &mut self.shard.subscriptions_mut()[index];
             subscription.backlog_since = event.record_time;
             if event.record_time > cutoff {
                 return Ok(dropped);
@@ -74,7 +76,7 @@ impl Turn<'_> {
             match leases.get(dropped) {
                 Some(lease) => {
                     subscription.first_lease = lease.sequence;
-                    self.change_lease(place, Some(*lease), None);
+                    self.change_lease(index, Some(*lease), None);
                 }
                 None => subscription.delivered = event.sequence,
             }
@@ -82,13 +84,13 @@ impl Turn<'_> {
         Ok(backlog.len())
     }
 
-    pub(super) fn sweep(&mut self) -> Result<()> {
-        let swept = self.container.log.swept;
-        let until = self.container.sweepable().min(self.stored.log.last).min(swept + self.share.purge as u64);
-        let mut unneeded: Vec<Sequence> = self.released.range(..=swept).copied().chain(swept + 1..=until).collect();
-        self.container.log.swept = swept.max(until);
+    pub(super) fn delete_unneeded_events(&mut self) -> Result<()> {
+        let deleted = self.shard.state.log.deleted;
+        let until = self.shard.deletable().min(self.stored.state.log.last).min(deleted + self.share.purge as u64);
+        let mut unneeded: Vec<Sequence> = self.released.range(..=deleted).copied().chain(deleted + 1..=until).collect();
+        self.shard.state.log.deleted = deleted.max(until);
 
-        for subscription in self.container.subscriptions.iter().filter(|subscription| subscription.lease_count > 0) {
+        for subscription in self.shard.subscriptions.iter().filter(|subscription| subscription.lease_count > 0) {
             if unneeded.last().is_some_and(|last| *last >= subscription.first_lease) {
                 let leases = self.leases_at(subscription.id, &unneeded)?;
                 unneeded.retain(|sequence| !leases.contains_key(sequence));
@@ -96,14 +98,14 @@ impl Turn<'_> {
         }
         if !unneeded.is_empty() {
             self.removed_events = self.storage.events_at(self.stored, &unneeded)?;
-            self.removed_events.iter().for_each(|event| self.container.log.count_out(event));
+            self.removed_events.iter().for_each(|event| self.shard.state.log.remove(event));
         }
         Ok(())
     }
 
-    /// The log after a point that has not been swept, this turn's expirations included.
+    /// The log after a point that has not been deleted, this turn's expirations included.
     pub(super) fn events_after(&self, after: Sequence, limit: usize) -> Result<Vec<Event>> {
-        let stored_count = usize::try_from(self.stored.log.last.saturating_sub(after)).unwrap_or(usize::MAX);
+        let stored_count = usize::try_from(self.stored.state.log.last.saturating_sub(after)).unwrap_or(usize::MAX);
         let mut events = match limit.min(stored_count) {
             0 => Vec::new(),
             count => self.storage.events(self.stored, after, count)?,

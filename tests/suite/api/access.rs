@@ -111,7 +111,7 @@ async fn health_is_open_and_reflection_needs_a_token() {
     let (node, _, _directory) = guarded(&entry("bare", &[], None)).await;
     assert_eq!(call(&node.channel, "/grpc.health.v1.Health/Check", Vec::new(), None).await, Code::Ok);
     let long_name = tonic_health::pb::HealthCheckRequest { service: "x".repeat(2000) }.encode_to_vec();
-    assert_eq!(call(&node.channel, "/grpc.health.v1.Health/Check", long_name, None).await, Code::Unknown);
+    assert_eq!(call(&node.channel, "/grpc.health.v1.Health/Check", long_name, None).await, Code::InvalidArgument);
     for version in ["v1", "v1alpha"] {
         let path = format!("/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo");
         let list_services = vec![0x3a, 0];

@@ -3,8 +3,12 @@
 mod access;
 mod batches;
 mod bulk;
+mod clock;
+mod compression;
 mod containers;
+mod elements;
 mod expired;
+mod health;
 mod items;
 mod limits;
 mod metrics;

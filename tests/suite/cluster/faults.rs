@@ -130,8 +130,8 @@ fn now() -> i64 {
 /// Stops a node at a moment when it holds the container's lock.
 async fn freeze_in_transaction(database: &Database, node: &Process) {
     let holder = "SELECT state_change < clock_timestamp() - interval '1 second'
-        FROM pg_stat_activity JOIN lapsedb.containers ON containers.xmax = backend_xid
-        WHERE container = 'c' AND wait_event = 'ClientRead' AND state_change < clock_timestamp() - interval '50 ms'";
+        FROM pg_stat_activity JOIN lapsedb.shards ON shards.xmax = backend_xid
+        WHERE shard = 'c' AND wait_event = 'ClientRead' AND state_change < clock_timestamp() - interval '50 ms'";
     let session = database.session().await;
     eventually("a freeze inside a transaction", async || {
         node.signal(Signal::STOP);

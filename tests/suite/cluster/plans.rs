@@ -82,8 +82,7 @@ async fn every_statement_walks_the_right_index() {
         let (node, [client]) = nodes(&url).await;
         database.execute(&history).await;
         exercise(&client).await;
-        let swept = "SELECT record -> 'log' ->> 'stored_count' = '0' FROM lapsedb.containers";
-        database.until(swept).await;
+        database.until("SELECT NOT EXISTS (SELECT FROM lapsedb.events WHERE shard = 'c')").await;
         drop(node);
 
         let mut scans = Vec::new();

@@ -35,14 +35,14 @@ async fn a_database_that_cannot_be_used_is_refused_in_one_line() {
     let database = Database::start().await;
     let (_node, [client]) = nodes(&database.url()).await;
     client.create_container(None).await;
-    database.execute("INSERT INTO lapsedb.schema_version VALUES (2)").await;
+    database.execute("INSERT INTO lapsedb.schema_version VALUES (3)").await;
     let status = eventually("the running node to notice", async || client.upsert(item("a", None)).await.err()).await;
     assert!(matches!(status.code(), Code::Unavailable | Code::Unknown), "{status:?}");
 
     database.execute("CREATE DATABASE latin TEMPLATE template0 ENCODING 'LATIN1'").await;
     database.execute("CREATE ROLE guest LOGIN").await;
     for (user, name, cause) in [
-        ("test", "postgres", "has schema version 2"),
+        ("test", "postgres", "has schema version 3"),
         ("test", "latin", "ENCODING 'UTF8'"),
         ("test", "absent", "does not exist"),
         ("guest", "template1", "cannot be created: permission denied"),

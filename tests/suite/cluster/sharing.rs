@@ -138,7 +138,7 @@ async fn containers_that_are_locked_elsewhere_hold_up_no_other() {
     let locked: Vec<_> = (0..20).map(|number| free.on(&format!("locked{number}"))).collect();
     join_all(locked.iter().map(|client| client.create_container(None))).await;
     let session = database.session().await;
-    session.batch_execute("BEGIN; SELECT FROM lapsedb.containers WHERE container <> 'c' FOR UPDATE").await.unwrap();
+    session.batch_execute("BEGIN; SELECT FROM lapsedb.shards WHERE shard <> 'c' FOR UPDATE").await.unwrap();
 
     let write_all = || {
         tokio::spawn(join_all(

@@ -32,10 +32,12 @@ const LAYERS: &[&[&str]] = &[
 ];
 
 /// Imports that point down but are still forbidden, so that a front cannot bypass `service`.
-const FORBIDDEN: &[(&str, &str)] = &[("console", "storage"), ("console", "store"), ("grpc", "storage")];
+const FORBIDDEN: &[(&str, &str)] =
+    &[("console", "storage"), ("console", "store"), ("grpc", "storage"), ("grpc", "store")];
 
 /// The folders that must have no cycle, in themselves or in any folder below them.
-const ACYCLIC_FOLDERS: &[&str] = &["cli", "query"];
+const ACYCLIC_FOLDERS: &[&str] =
+    &["access", "cli", "console", "grpc", "migrate", "model", "query", "server", "service", "store"];
 
 fn layer_violations(imports: &Imports) -> Vec<String> {
     let row = |name: &str| LAYERS.iter().position(|row| row.contains(&name));

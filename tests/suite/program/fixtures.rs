@@ -146,7 +146,11 @@ async fn check_archive(fixture: &Path) {
     let path = |name| directory.path().join(name);
     run(Command::new("tar").arg("-xzf").arg(fixture.with_extension("tar.gz")).arg("-C").arg(directory.path()));
     check(&path("data"), fixture).await;
-    run(lapsedb().args(["restore", "--force"]).arg(path("backup")).arg("--data-dir").arg(path("restored")));
+    run(lapsedb()
+        .args(["restore", "--force", "--accept-clock"])
+        .arg(path("backup"))
+        .arg("--data-dir")
+        .arg(path("restored")));
     check(&path("restored"), fixture).await;
 }
 

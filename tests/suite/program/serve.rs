@@ -78,8 +78,8 @@ async fn a_directory_in_use_is_one_line() {
 #[tokio::test]
 async fn a_newer_format_is_one_line() {
     let directory = TempDir::new().unwrap();
-    fs::write(directory.path().join("format"), "lapsedb 2\n").unwrap();
-    assert!(refusal(&mut Process::on(directory.path())).await.contains("format 2, which is newer"));
+    fs::write(directory.path().join("format"), "lapsedb 3\n").unwrap();
+    assert!(refusal(&mut Process::on(directory.path())).await.contains("format 3, which is newer"));
 }
 
 #[tokio::test]

@@ -18,9 +18,28 @@ pub struct Node {
     directory: TempDir,
 }
 
+/// What is left of a node while its server is down.
+pub struct Stopped {
+    pub clock: ManualClock,
+    pub config: Config,
+    directory: TempDir,
+}
+
+impl Stopped {
+    pub async fn start(self) -> Node {
+        let Self { clock, config, directory } = self;
+        let server = Server::start(config.clone()).await.unwrap();
+        Node { client: Client::new(&server.endpoint()), server, clock, config, directory }
+    }
+}
+
 impl Node {
     /// Where its clock starts: not on a whole second, so that rounding to one would show.
     pub const START_MILLIS: i64 = 1_800_000_000_750;
+
+    pub fn start_time() -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_millis(Self::START_MILLIS as u64)
+    }
 
     pub async fn start() -> Self {
         Self::start_with(|_| {}).await
@@ -35,15 +54,19 @@ impl Node {
 
     pub async fn start_with(configure: impl FnOnce(&mut Config)) -> Self {
         let directory = TempDir::new().unwrap();
-        let clock = ManualClock::new(SystemTime::UNIX_EPOCH + Duration::from_millis(Self::START_MILLIS as u64));
+        let clock = ManualClock::new(Self::start_time());
         let mut config = Config::for_test(&clock);
         config.backend = match std::env::var("LAPSEDB_TEST_POSTGRES") {
             Ok(server) => Backend::Postgres { url: new_database(&server).await, authority: None },
             Err(_) => Backend::Directory(directory.path().to_owned()),
         };
         configure(&mut config);
-        let server = Server::start(config.clone()).await.unwrap();
-        Self { client: Client::new(&server.endpoint()), server, clock, config, directory }
+        Stopped { clock, config, directory }.start().await
+    }
+
+    pub async fn stop(self) -> Stopped {
+        self.server.stop().await;
+        Stopped { clock: self.clock, config: self.config, directory: self.directory }
     }
 
     pub async fn restart(self) -> Self {
@@ -52,11 +75,9 @@ impl Node {
 
     /// Stops the server, lets `meanwhile` move the clock, and starts it again.
     pub async fn restart_after(self, meanwhile: impl FnOnce(&ManualClock)) -> Self {
-        let Self { server, clock, config, directory, .. } = self;
-        server.stop().await;
-        meanwhile(&clock);
-        let server = Server::start(config.clone()).await.unwrap();
-        Self { client: Client::new(&server.endpoint()), server, clock, config, directory }
+        let stopped = self.stop().await;
+        meanwhile(&stopped.clock);
+        stopped.start().await
     }
 
     pub fn advance(&self, millis: u64) {

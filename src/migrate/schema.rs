@@ -1,0 +1,96 @@
+//! Upgrades a PostgreSQL schema of version 1, in one transaction that rewrites no item or event.
+//!
+//! The table that every commit of an old node locks first is renamed, so from the moment of the
+//! upgrade such a node can write nothing.
+
+use std::slice;
+
+use prost::Message;
+
+use super::format1;
+use crate::{
+    model::{Error, Reason, Result},
+    storage::{
+        postgres::{Connection, Failure, LONG_STATEMENT_TIMEOUT, Statement},
+        records::ShardRecord,
+    },
+};
+
+const BATCH_CONTAINERS: i64 = 500;
+
+/// An old node takes its first lock on `containers`, so taking that one first cannot deadlock with it.
+const LOCK: &str = "LOCK lapsedb.containers, lapsedb.items, lapsedb.events, lapsedb.leases";
+
+const BEFORE: &str = r#"
+    ALTER TABLE lapsedb.containers RENAME TO shards;
+    ALTER INDEX lapsedb.containers_pkey RENAME TO shards_pkey;
+    ALTER TABLE lapsedb.shards RENAME container TO shard;
+    ALTER TABLE lapsedb.items RENAME container TO shard;
+    ALTER TABLE lapsedb.events RENAME container TO shard;
+    ALTER TABLE lapsedb.leases RENAME container TO shard;
+    ALTER TABLE lapsedb.shards ADD settings bytea, ADD state bytea;
+    ALTER TABLE lapsedb.items ADD countdown_ms bigint;
+    CREATE TABLE lapsedb.subscriptions (
+        shard  text COLLATE "C" NOT NULL,
+        id     bigint NOT NULL,
+        record bytea  NOT NULL,
+        PRIMARY KEY (shard, id)
+    ) WITH (fillfactor = 50)"#;
+
+const AFTER: &str = "ALTER TABLE lapsedb.shards DROP record; INSERT INTO lapsedb.schema_version VALUES (2)";
+
+/// Of nodes that start together, one upgrades the schema and the others wait for it.
+pub fn upgrade_schema(connection: &mut Connection) -> Result<()> {
+    tracing::info!("upgrading the schema to version 2; this waits for the database's open transactions");
+    let wait_for = |connection: &Connection, sql| {
+        connection.pipeline(LONG_STATEMENT_TIMEOUT, slice::from_ref(&Statement { sql, parameters: Vec::new() }))
+    };
+    connection.begin("BEGIN ISOLATION LEVEL READ COMMITTED");
+    connection.flush().map_err(failed)?;
+    wait_for(connection, "LOCK lapsedb.schema_version IN EXCLUSIVE MODE").map_err(failed)?;
+    let version =
+        connection.query("SELECT max(version) FROM lapsedb.schema_version", &[], |row| row.try_get::<_, i32>(0));
+    if version.map_err(failed)? == [1] {
+        wait_for(connection, LOCK).and_then(|()| connection.script(BEFORE)).map_err(failed)?;
+        let mut after = String::new();
+        while let Some(last) = convert_containers(connection, &after)? {
+            after = last;
+        }
+        connection.script(AFTER).map_err(failed)?;
+    }
+    connection.commit()?;
+    tracing::info!("the schema has been upgraded to version 2");
+    Ok(())
+}
+
+/// Converts the next few containers' records, and returns the name of the last.
+fn convert_containers(connection: &Connection, after: &str) -> Result<Option<String>> {
+    let sql = "SELECT shard, record::text FROM lapsedb.shards WHERE shard > $1 ORDER BY shard LIMIT $2";
+    let found = connection.query(sql, &[&after, &BATCH_CONTAINERS], |row| Ok((row.try_get(0)?, row.try_get(1)?)));
+    let found: Vec<(String, String)> = found.map_err(failed)?;
+    let mut statements = Vec::new();
+    for (name, json) in &found {
+        let shard = serde_json::from_str::<format1::Container>(json).map_err(Error::damaged)?.into_shard()?;
+        let ShardRecord { settings, state, subscriptions } = (&shard).into();
+        let ids: Vec<i64> = shard.subscriptions.iter().map(|subscription| subscription.id.cast_signed()).collect();
+        let records: Vec<Vec<u8>> = subscriptions.iter().map(Message::encode_to_vec).collect();
+        statements.push(Statement {
+            sql: "WITH added AS (INSERT INTO lapsedb.subscriptions SELECT $1, * FROM unnest($4::bigint[], $5::bytea[]))
+                  UPDATE lapsedb.shards SET settings = $2, state = $3, record = NULL WHERE shard = $1",
+            parameters: vec![
+                Box::new(name),
+                Box::new(settings.encode_to_vec()),
+                Box::new(state.encode_to_vec()),
+                Box::new(ids),
+                Box::new(records),
+            ],
+        });
+    }
+    connection.pipeline(LONG_STATEMENT_TIMEOUT, &statements).map_err(failed)?;
+    Ok(found.last().map(|(name, _)| name.clone()))
+}
+
+fn failed(failure: Failure) -> Error {
+    let message = format!("the schema cannot be upgraded to version 2 ({}); nothing was changed", failure.describe());
+    Error::new(Reason::SchemaVersion, message)
+}

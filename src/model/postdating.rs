@@ -1,0 +1,64 @@
+//! Keeps a write's full TTL while a forward step of the wall clock is on probation.
+//!
+//! If the step holds, the store's time jumps, and an item that was dated by the time before the jump
+//! would lose that much of its life. So an item that will outlive the probation is *postdated*: its
+//! countdown starts one step later. If the step is undone or changes, a background pass over the
+//! expiry indexes dates those items again. Until it reaches one, that item is late and never early.
+
+use std::time::Duration;
+
+use super::{Header, Index, Position, Probation, Settings, Timestamp};
+
+/// Nodes measure a step, and notice it, at slightly different moments.
+const TOLERANCE: Duration = Duration::from_secs(1);
+/// How often a shard with postdated items looks at what has become of the step.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Part of the state of a shard that was written to during a probation.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Postdating {
+    /// The time of the first such write.
+    pub since: Timestamp,
+    /// What the items since then are dated for. `None` once the step is undone.
+    pub probation: Option<Probation>,
+    /// Where the pass goes on, while one is needed.
+    pub pass: Option<(Index, Position)>,
+}
+
+impl Postdating {
+    /// What is left to do at `now`, when `probation` is in force.
+    pub fn follow(mut self, probation: Option<Probation>, now: Timestamp) -> Option<Self> {
+        match (self.probation, probation) {
+            // The time has made the jump that the items were dated for.
+            (Some(dated), _) if dated.end + dated.step <= now + TOLERANCE => return None,
+            (Some(dated), Some(present)) if dated.step.abs_diff(present.step) <= TOLERANCE => {}
+            (None, None) => return self.pass.map(|_| self),
+            _ => {
+                self.probation = probation;
+                self.begin_pass();
+            }
+        }
+        Some(self)
+    }
+
+    pub fn begin_pass(&mut self) {
+        self.pass = Some(self.start_of(Index::Inherited));
+    }
+
+    /// No item that was written during the probation is before this.
+    pub fn start_of(&self, index: Index) -> (Index, Position) {
+        (index, Position { time: self.since, number: 0 })
+    }
+
+    pub fn wake_time(&self, now: Timestamp) -> Timestamp {
+        if self.pass.is_some() { now } else { now + POLL_INTERVAL }
+    }
+}
+
+/// When an item's countdown should start.
+pub fn countdown_start(header: &Header, settings: &Settings, probation: Option<Probation>) -> Timestamp {
+    let Some(Probation { step, end }) = probation else { return header.update_time };
+    let plain = Header { countdown_start: header.update_time, ..header.clone() };
+    let needs_no_postdating = plain.position().is_none() || settings.is_expired(&plain, end - TOLERANCE);
+    if needs_no_postdating { header.update_time } else { header.update_time + step }
+}

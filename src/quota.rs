@@ -1,0 +1,241 @@
+//! A bound on memory or slots that no one holder can exhaust.
+//!
+//! A holder may take more only while what it then has stays below a fixed multiple of what is left
+//! free. Network switches share their buffers among ports in the same way, as *dynamic thresholds*.
+//! So one holder can use most of an idle quota, busy holders end up with equal shares, and some room
+//! stays free for a newcomer.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::model::Name;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Holder {
+    Connection(u64),
+    Container(Name),
+    /// A container's bulk writes, which must leave room for its other calls.
+    Bulk(Name),
+    /// For a quota that is not divided.
+    Anyone,
+}
+
+/// Its clones are the same quota.
+#[derive(Clone)]
+pub struct Quota(Arc<Mutex<State>>);
+
+struct State {
+    for_one: usize,
+    total: usize,
+    /// Any holder may have this much, even if that exceeds the total.
+    minimum: usize,
+    used: usize,
+    held: HashMap<Holder, usize>,
+    waiting: HashMap<Holder, VecDeque<Waiter>>,
+    arrivals: u64,
+}
+
+struct Waiter {
+    amount: usize,
+    arrival: u64,
+    grant: oneshot::Sender<Permit>,
+}
+
+/// Part of a quota, until it is dropped.
+pub struct Permit {
+    quota: Quota,
+    holder: Holder,
+    amount: usize,
+}
+
+impl Quota {
+    /// A holder that is alone can have `for_one` of the `total`.
+    pub fn new(for_one: usize, total: usize) -> Self {
+        let (held, waiting) = Default::default();
+        Self(Arc::new(Mutex::new(State { for_one, total, minimum: 0, used: 0, held, waiting, arrivals: 0 })))
+    }
+
+    pub fn with_minimum(self, minimum: usize) -> Self {
+        self.0.lock().minimum = minimum;
+        self
+    }
+
+    /// A permit for nothing, which can grow.
+    pub fn empty(&self, holder: Holder) -> Permit {
+        Permit { quota: self.clone(), holder, amount: 0 }
+    }
+
+    pub fn try_take(&self, holder: Holder, amount: usize) -> Option<Permit> {
+        let mut permit = self.empty(holder);
+        permit.try_grow_to(amount).then_some(permit)
+    }
+
+    /// Waits for room. A holder's waiters are served in order, and the holder that has least goes first.
+    pub async fn take(&self, holder: Holder, amount: usize) -> Permit {
+        let (grant, granted) = oneshot::channel();
+        {
+            let state = &mut *self.0.lock();
+            state.arrivals += 1;
+            let queue = state.waiting.entry(holder.clone()).or_default();
+            queue.retain(|waiter| !waiter.grant.is_closed());
+            queue.push_back(Waiter { amount: amount.min(state.for_one), arrival: state.arrivals, grant });
+        }
+        self.release(&holder, 0);
+        // A waiter is removed unanswered only after this future has been dropped.
+        granted.await.unwrap_or_else(|_| self.empty(holder))
+    }
+
+    /// Whether so little is free that a newcomer may soon find no room.
+    pub fn is_short(&self) -> bool {
+        let state = self.0.lock();
+        state.used > state.total - state.total / 8
+    }
+
+    fn release(&self, holder: &Holder, amount: usize) {
+        let mut state = self.0.lock();
+        state.remove(holder, amount);
+        let granted: Vec<_> = std::iter::from_fn(|| state.next_grant()).collect();
+        // A permit that is refused by its waiter is dropped, which takes the lock again.
+        drop(state);
+        for (holder, Waiter { amount, grant, .. }) in granted {
+            let _ = grant.send(Permit { quota: self.clone(), holder, amount });
+        }
+    }
+}
+
+impl State {
+    fn held(&self, holder: &Holder) -> usize {
+        self.held.get(holder).copied().unwrap_or(0)
+    }
+
+    fn admits(&self, held: usize, amount: usize) -> bool {
+        let is_fair = |free: usize| held == 0 || (held + amount) * (self.total - self.for_one) <= free * self.for_one;
+        held + amount <= self.minimum || self.total.checked_sub(self.used + amount).is_some_and(is_fair)
+    }
+
+    fn add(&mut self, holder: &Holder, amount: usize) {
+        self.used += amount;
+        *self.held.entry(holder.clone()).or_default() += amount;
+    }
+
+    fn remove(&mut self, holder: &Holder, amount: usize) {
+        self.used -= amount;
+        if let Some(held) = self.held.get_mut(holder) {
+            *held -= amount;
+            if *held == 0 {
+                self.held.remove(holder);
+            }
+        }
+    }
+
+    fn next_grant(&mut self) -> Option<(Holder, Waiter)> {
+        self.waiting.retain(|_, queue| {
+            while queue.pop_front_if(|waiter| waiter.grant.is_closed()).is_some() {}
+            !queue.is_empty()
+        });
+        let candidates = self.waiting.iter().filter_map(|(holder, queue)| {
+            let (held, first) = (self.held(holder), queue.front()?);
+            self.admits(held, first.amount).then_some(((held, first.arrival), holder))
+        });
+        let holder = candidates.min_by_key(|(rank, _)| *rank)?.1.clone();
+        let waiter = self.waiting.get_mut(&holder)?.pop_front()?;
+        self.add(&holder, waiter.amount);
+        Some((holder, waiter))
+    }
+}
+
+impl Permit {
+    pub fn amount(&self) -> usize {
+        self.amount
+    }
+
+    /// Returns whether the permit now covers `amount`.
+    pub fn try_grow_to(&mut self, amount: usize) -> bool {
+        if amount > self.amount {
+            let mut state = self.quota.0.lock();
+            if !state.admits(state.held(&self.holder), amount - self.amount) {
+                return false;
+            }
+            state.add(&self.holder, amount - self.amount);
+            self.amount = amount;
+        }
+        true
+    }
+
+    /// Corrects the permit to what is really in use, whether or not there is room for that.
+    pub fn resize(&mut self, amount: usize) {
+        match std::mem::replace(&mut self.amount, amount) {
+            before if before > amount => self.quota.release(&self.holder, before - amount),
+            before if before < amount => self.quota.0.lock().add(&self.holder, amount - before),
+            _ => {}
+        }
+    }
+
+    /// Moves the whole amount into a new permit.
+    pub fn split_off(&mut self) -> Self {
+        Self { quota: self.quota.clone(), holder: self.holder.clone(), amount: std::mem::take(&mut self.amount) }
+    }
+
+    /// Gives back what it has, and waits for `amount`.
+    pub fn exchange(&mut self, amount: usize) -> impl Future<Output = Self> + use<> {
+        self.resize(0);
+        let (quota, holder) = (self.quota.clone(), self.holder.clone());
+        async move { quota.take(holder, amount).await }
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+
+    use super::{Holder::Connection, *};
+
+    fn take_all(quota: &Quota, holder: u64) -> Vec<Permit> {
+        std::iter::from_fn(|| quota.try_take(Connection(holder), 1)).collect()
+    }
+
+    #[test]
+    fn each_greedy_holder_leaves_room_for_the_next() {
+        let quota = Quota::new(32, 64);
+        let held: Vec<_> = (0..8).map(|holder| take_all(&quota, holder)).collect();
+        assert_eq!(held.iter().map(Vec::len).collect::<Vec<_>>(), [32, 16, 8, 4, 2, 1, 1, 0]);
+        drop(held);
+        assert!(quota.0.lock().held.is_empty());
+    }
+
+    #[test]
+    fn room_goes_to_the_holder_that_has_least_and_not_to_a_waiter_that_left() {
+        let quota = Quota::new(3, 3);
+        let mut held = take_all(&quota, 1);
+        let (mut greedy, mut modest) = (pin!(quota.take(Connection(1), 1)), pin!(quota.take(Connection(2), 1)));
+        assert!(quota.take(Connection(3), 1).now_or_never().is_none());
+        assert!(greedy.as_mut().now_or_never().is_none() && modest.as_mut().now_or_never().is_none());
+
+        held.pop();
+        assert!(greedy.as_mut().now_or_never().is_none());
+        drop(modest.now_or_never().unwrap());
+        assert_eq!(greedy.now_or_never().unwrap().amount(), 1);
+    }
+
+    #[test]
+    fn the_minimum_is_there_even_when_the_total_is_exceeded() {
+        let quota = Quota::new(10, 20).with_minimum(2);
+        let mut hoard = quota.empty(Connection(1));
+        hoard.resize(50);
+        assert!(quota.is_short());
+        assert_eq!(take_all(&quota, 2).len(), 2);
+    }
+}

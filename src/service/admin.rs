@@ -1,0 +1,175 @@
+//! The control plane: containers, their TTL and their subscriptions.
+
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+
+use super::{
+    audit,
+    call::Call,
+    paging::{Listing, PageRequest},
+};
+use crate::{
+    access::Role,
+    model::{
+        Error, Name, NewContainer, PartitionKeyPath, Reason, Result, Settings, SettingsUpdate, Throughput, Timestamp,
+        Ttl, checked_duration, limits,
+    },
+    store::{Admin, Forecast, Stats, SubscriptionStats},
+};
+
+const SETTING_RANGE: RangeInclusive<Duration> = Duration::from_secs(1)..=limits::DURATION;
+const DEFAULT_HORIZON: Duration = Duration::from_secs(24 * 60 * 60);
+const DEFAULT_BUCKETS: u32 = 48;
+const BUCKETS: u32 = 500;
+/// The end of the year 9000: with the longest TTL on top, a deadline still fits a protobuf timestamp.
+const LATEST_TEST_TIME: Duration = Duration::from_secs(221_876_928_000);
+
+/// A call that may manage one container.
+pub struct Administrator {
+    call: Call,
+    name: Name,
+}
+
+/// The settings that an update can change, not yet checked. `None` leaves one as it is.
+pub struct ContainerOptions {
+    pub request_units_per_second: Option<i32>,
+    pub key_only_events: Option<bool>,
+    pub event_retention: Option<Duration>,
+}
+
+pub struct TtlChange {
+    /// `None` turns TTL off.
+    pub default: Option<Ttl>,
+    pub force: bool,
+    pub etag: Option<String>,
+    /// Changes nothing, and counts the items that would expire.
+    pub validate_only: bool,
+}
+
+impl ContainerOptions {
+    fn check(self) -> Result<SettingsUpdate> {
+        Ok(SettingsUpdate {
+            throughput: self.request_units_per_second.map(Throughput::new).transpose()?,
+            key_only_events: self.key_only_events,
+            event_retention: checked_duration("event_retention", self.event_retention, SETTING_RANGE)?,
+        })
+    }
+}
+
+impl Call {
+    pub fn admin(self, container: &str) -> Result<Administrator> {
+        Ok(Administrator { name: self.admit(Role::Admin, container)?, call: self })
+    }
+
+    /// A page of the containers that the caller may use, and the token of the next.
+    pub async fn list_containers(&self, page: PageRequest) -> Result<(Vec<Arc<Settings>>, String)> {
+        self.caller.require(Role::Admin)?;
+        let (size, listing) = (page.size()?, Listing::new([&b"containers"[..]]));
+        let after = listing.position(&page.token)?.map(|name| Name::new("page_token", &String::from_utf8_lossy(&name)));
+        // A token holds a name, so it must be one that the caller may see: the page is cut after the filter.
+        let limit = if self.caller.require_unscoped().is_ok() { size + 1 } else { usize::MAX };
+        let mut containers = self.store.containers(after.transpose()?, limit).await?;
+        containers.retain(|settings| self.caller.may_use(&settings.name));
+        let token = listing.token((containers.len() > size).then(|| containers[size - 1].name.as_bytes()));
+        containers.truncate(size);
+        Ok((containers, token))
+    }
+
+    /// Moves a test clock, and returns the new time.
+    pub fn advance_time(&self, duration: Option<Duration>) -> Result<Timestamp> {
+        self.caller.require(Role::Admin).and_then(|()| self.caller.require_unscoped())?;
+        let clock = self.store.clock().manual().ok_or_else(|| {
+            Error::new(Reason::NoTestClock, "this server runs on the real clock; start one with --test-clock")
+        })?;
+        let left = (std::time::UNIX_EPOCH + LATEST_TEST_TIME).duration_since(clock.now()).unwrap_or_default();
+        clock.advance(
+            checked_duration("duration", duration, Duration::ZERO..=limits::DURATION.min(left))?.unwrap_or_default(),
+        );
+        Ok(self.store.now())
+    }
+}
+
+impl Administrator {
+    pub async fn create(
+        &self,
+        path: &str,
+        default_ttl: Option<Ttl>,
+        options: ContainerOptions,
+    ) -> Result<Arc<Settings>> {
+        let container =
+            NewContainer { partition_key_path: PartitionKeyPath::new(path)?, default_ttl, others: options.check()? };
+        self.change(Admin::Create(container), None).await
+    }
+
+    pub async fn settings(&self) -> Result<Arc<Settings>> {
+        self.call.store.settings(&self.name).await
+    }
+
+    pub async fn update(&self, options: ContainerOptions, etag: Option<String>) -> Result<Arc<Settings>> {
+        self.change(Admin::Update(options.check()?), etag).await
+    }
+
+    pub async fn delete(&self, force: bool, etag: Option<String>) -> Result<()> {
+        self.change(Admin::Delete { force }, etag).await.map(drop)
+    }
+
+    /// Returns the settings after the change, and the count if it was only validated.
+    pub async fn change_ttl(&self, change: TtlChange) -> Result<(Arc<Settings>, Option<u64>)> {
+        let TtlChange { default, force, etag, validate_only } = change;
+        if validate_only {
+            let (settings, count) = self.call.store.preview_default_ttl(&self.name, default, etag).await?;
+            return Ok((settings, Some(count)));
+        }
+        Ok((self.change(Admin::SetDefaultTtl { default, force }, etag).await?, None))
+    }
+
+    pub async fn stats(&self) -> Result<Stats> {
+        self.call.store.stats(&self.name).await
+    }
+
+    /// A `bucket_count` of zero stands for the default.
+    pub async fn forecast(
+        &self,
+        proposed: Option<Ttl>,
+        horizon: Option<Duration>,
+        bucket_count: i32,
+    ) -> Result<Forecast> {
+        let horizon = checked_duration("horizon", horizon, SETTING_RANGE)?.unwrap_or(DEFAULT_HORIZON);
+        let buckets = match u32::try_from(bucket_count) {
+            Ok(0) => DEFAULT_BUCKETS,
+            Ok(buckets @ ..=BUCKETS) => buckets,
+            _ => {
+                return Err(Error::new(
+                    Reason::InvalidBucketCount,
+                    format!("bucket_count must be from 1 to {BUCKETS}"),
+                ));
+            }
+        };
+        self.call.store.forecast(&self.name, proposed, horizon, buckets).await
+    }
+
+    pub async fn subscribe(
+        &self,
+        subscription: &str,
+        from_oldest: bool,
+        max_backlog_age: Option<Duration>,
+    ) -> Result<()> {
+        let name = Name::new("subscription", subscription)?;
+        let max_backlog_age = checked_duration("max_backlog_age", max_backlog_age, SETTING_RANGE)?;
+        self.change(Admin::Subscribe { name, from_oldest, max_backlog_age }, None).await.map(drop)
+    }
+
+    pub async fn unsubscribe(&self, subscription: &str, force: bool) -> Result<()> {
+        self.change(Admin::Unsubscribe { name: Name::new("subscription", subscription)?, force }, None).await.map(drop)
+    }
+
+    /// All of the container's subscriptions by name, or only the one named.
+    pub async fn subscriptions(&self, only: Option<&str>) -> Result<Vec<SubscriptionStats>> {
+        let only = only.map(|name| Name::new("subscription", name)).transpose()?;
+        self.call.store.subscriptions(&self.name, only).await
+    }
+
+    async fn change(&self, change: Admin, etag: Option<String>) -> Result<Arc<Settings>> {
+        let witness = audit::witness(&self.call.caller, &self.name);
+        self.call.store.administer(&self.name, change, etag, Some(witness)).await
+    }
+}

@@ -1,0 +1,177 @@
+//! The service's shared state, and one call's view of it.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{Stream, stream};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    memory::{CALL_BYTES, Quotas, SMALL_REQUEST_BYTES},
+    metrics::Metrics,
+    outbox::{Connection, Outbox},
+};
+use crate::{
+    access::{Caller, Role, Tokens},
+    model::{Error, Name, Result},
+    quota::{Holder, Permit},
+    store::{Health, Store, Ticket},
+};
+
+/// A larger request is parsed off the runtime's workers, which a flood of them would keep from other calls.
+const INLINE_PARSE_BYTES: usize = 64 << 10;
+/// A large request that waits for room for its reply keeps others from its container, so it soon gives up.
+const LARGE_REQUEST_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Its clones are the same service.
+#[derive(Clone)]
+pub struct Service(pub(super) Arc<Inner>);
+
+pub(super) struct Inner {
+    store: Store,
+    tokens: Tokens,
+    stopping: CancellationToken,
+    pub metrics: Metrics,
+    pub quotas: Quotas,
+    outbox: Arc<Outbox>,
+}
+
+/// A call whose caller is known.
+#[derive(Clone)]
+pub struct Call {
+    pub(super) service: Service,
+    pub(super) caller: Caller,
+    pub(super) store: Store,
+    pub(super) ticket: Arc<Ticket>,
+    connection: Arc<Connection>,
+    request_bytes: usize,
+}
+
+impl Service {
+    /// Streams and long polls end with UNAVAILABLE once `stopping` is cancelled. It needs a tokio runtime.
+    pub fn new(store: Store, tokens: Tokens, stopping: CancellationToken) -> Self {
+        let (metrics, outbox) = (Metrics::new(&store), Arc::<Outbox>::default());
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(outbox.clone().close_stuck_connections()));
+        Self(Arc::new(Inner { store, tokens, stopping, metrics, quotas: Quotas::default(), outbox }))
+    }
+
+    pub fn tokens(&self) -> &Tokens {
+        &self.0.tokens
+    }
+
+    /// Registers a connection, which must end when `close` is cancelled.
+    pub fn connection(&self, close: CancellationToken) -> Arc<Connection> {
+        self.0.outbox.connection(close)
+    }
+
+    /// The metrics that a caller may see, in the OpenMetrics text format.
+    pub async fn metrics(&self, caller: &Caller) -> String {
+        self.0.metrics.render(&self.0.store, caller).await
+    }
+
+    pub(super) fn call(&self, caller: Caller, connection: Arc<Connection>, deadline: Option<Instant>) -> Call {
+        let ticket = Arc::new(Ticket::new(deadline, Some(connection.empty_permit())));
+        Call {
+            service: self.clone(),
+            caller,
+            store: self.0.store.with(ticket.clone()),
+            ticket,
+            connection,
+            request_bytes: 0,
+        }
+    }
+}
+
+impl Call {
+    /// Makes room for a request of `bytes` that has begun to arrive. Drop the permit once it is all there.
+    pub fn expect_bytes(&self, bytes: usize) -> Result<Permit> {
+        let permit = self.service.0.quotas.arriving.try_take(self.connection.holder(), bytes);
+        permit.ok_or_else(|| Error::overloaded("too many requests are arriving"))
+    }
+
+    /// Says how much memory the decoded request takes.
+    pub fn with_request_bytes(self, request_bytes: usize) -> Self {
+        Self { request_bytes, ..self }
+    }
+
+    /// Whether commits can succeed. This needs no role.
+    pub fn is_serving(&self) -> bool {
+        *self.store.health().borrow() == Health::Serving && !self.service.0.stopping.is_cancelled()
+    }
+
+    /// [`Self::is_serving`] now and after each change. It fails once the server is stopping.
+    pub fn watch_serving(self) -> impl Stream<Item = Result<bool>> {
+        stream::try_unfold((self.store.health(), None, self), async |(mut health, last, call)| {
+            while last == Some(call.is_serving()) {
+                let ended = call.service.0.stopping.run_until_cancelled(health.changed()).await.is_none();
+                if ended && last == Some(false) {
+                    return Err(Error::shutting_down());
+                }
+            }
+            let is_serving = call.is_serving();
+            Ok(Some((is_serving, (health, Some(is_serving), call))))
+        })
+    }
+
+    /// Checks the caller's role and container, and counts the request against that container.
+    pub(super) fn admit(&self, role: Role, container: &str) -> Result<Name> {
+        self.caller.require(role)?;
+        let name = self.caller.container(container)?;
+        let quotas = &self.service.0.quotas;
+        let quota = if self.is_large() { &quotas.large_requests } else { &quotas.small_requests };
+        let permit = quota.try_take(Holder::Container(name.clone()), self.request_bytes + CALL_BYTES);
+        self.ticket.hold_request(Some(permit.ok_or_else(|| Error::overloaded("too many requests are in progress"))?));
+        Ok(name)
+    }
+
+    /// Does work whose reply needs room. If there is none, it waits for some and starts again.
+    pub(super) async fn with_room<T, F: Future<Output = Result<T>>>(&self, mut work: impl FnMut() -> F) -> Result<T> {
+        loop {
+            match work().await {
+                Err(error) => self.wait_for_room(error).await?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Succeeds once there is room, if that is what the work failed for. Otherwise it returns the `error`.
+    pub(super) async fn wait_for_room(&self, error: Error) -> Result<()> {
+        let Some(room) = self.ticket.wait_for_room().filter(|_| error.retry_delay().is_some()) else {
+            return Err(error);
+        };
+        if self.is_large() {
+            return tokio::time::timeout(LARGE_REQUEST_PATIENCE, room).await.map_err(|_| error);
+        }
+        room.await;
+        Ok(())
+    }
+
+    /// Does work that may take long, unless the server stops or the caller's token is revoked.
+    pub(super) async fn until_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.service.0.stopping.cancelled() => Err(Error::shutting_down()),
+            error = self.caller.revoked() => Err(error),
+            outcome = work => outcome,
+        }
+    }
+
+    /// Runs work that takes time in proportion to the size of the request.
+    pub(super) async fn parse<T: Send + 'static>(
+        &self,
+        name: &Name,
+        parse: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        if self.request_bytes <= INLINE_PARSE_BYTES {
+            return Ok(parse());
+        }
+        let thread = self.service.0.quotas.parsers.take(Holder::Container(name.clone()), 1).await;
+        tokio::task::spawn_blocking(move || (parse(), thread).0).await.map_err(Error::internal)
+    }
+
+    fn is_large(&self) -> bool {
+        self.request_bytes > SMALL_REQUEST_BYTES
+    }
+}

@@ -1,0 +1,32 @@
+//! One method for each operation, with all that every front must do: access, audit, limits, deadlines,
+//! paging and metrics.
+//!
+//! A front hands each call to [`Service::serve`], and gets a [`Call`] with its caller in it. The store
+//! can be reached only through what a call gives for a role and a container, such as
+//! [`Call::reader`] or [`Call::admin`]. So a front cannot forget a check.
+
+mod admin;
+mod audit;
+mod backup;
+mod bulk;
+mod call;
+mod expirations;
+mod items;
+mod memory;
+mod metrics;
+mod outbox;
+mod paging;
+mod serve;
+mod write;
+
+pub use self::{
+    admin::{ContainerOptions, TtlChange},
+    bulk::{BulkReply, BulkRequest},
+    call::{Call, Service},
+    expirations::PullOptions,
+    outbox::{Connection, Outgoing},
+    paging::PageRequest,
+    serve::{Origin, Reply},
+    write::{Write, WriteRequest},
+};
+pub use crate::store::{Delivery, SubscriptionStats};

@@ -1,0 +1,156 @@
+//! What every backend offers.
+
+use std::sync::Arc;
+
+use super::changes::Changes;
+use crate::model::{
+    Body, Event, Header, Index, ItemKey, Lease, Name, PartitionKey, Position, Result, Sequence, Shard, Timestamp,
+};
+
+pub trait Storage: Send + Sync {
+    fn traits(&self) -> Traits;
+
+    /// The whole store as of its last durable commit.
+    fn snapshot(&self) -> Result<Box<dyn Snapshot>>;
+
+    /// A snapshot whose point reads never wait. One that the caches cannot answer, or that is large,
+    /// fails with `Error::slow_path`.
+    fn cached_snapshot(&self) -> Option<Box<dyn Snapshot>> {
+        None
+    }
+
+    fn begin(&self, lane: Lane) -> Result<Box<dyn Transaction>>;
+
+    /// Whether a failed write has ended all commits until a restart.
+    fn has_failed(&self) -> bool {
+        false
+    }
+
+    /// Does a little upkeep and reports whether commits can succeed. Called a few times a second.
+    fn tend(&self) -> Result<()>;
+
+    /// Gives back the space of deleted data. It may take long, and is called again when it returns.
+    fn reclaim(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn disk_bytes(&self) -> Result<u64>;
+
+    /// The shards whose wake time is before `time`: the node that last wrote them may be gone.
+    fn overdue(&self, _time: Timestamp) -> Result<Vec<Name>> {
+        Ok(Vec::new())
+    }
+
+    /// Each shard's `State::signal`, if the shard exists, to notice other nodes' commits.
+    fn signals(&self, names: &[Name]) -> Result<Vec<Option<u64>>> {
+        let snapshot = self.snapshot()?;
+        names.iter().map(|name| Ok(snapshot.shard(name)?.map(|shard| shard.state.signal))).collect()
+    }
+
+    /// Saves what was not durable. It is a commit, so only the writer may call it, after its last.
+    fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// How a backend wants to be driven.
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    /// How many transactions of the fast lane may be open at once, on different shards.
+    pub writers: usize,
+    pub shards_per_transaction: usize,
+    /// Whether other nodes write to it too.
+    pub shared: bool,
+    /// Whether a read can wait for I/O, and so needs a thread of its own.
+    pub blocks: bool,
+}
+
+/// Whether other shards wait for a transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    /// They do, so a scan that meets many tombstones fails with `Error::slow_path`.
+    Fast,
+    Slow,
+}
+
+/// An unchanging view. Its methods take a shard that came from the same view.
+pub trait Snapshot: Send {
+    fn shard(&self, container: &Name) -> Result<Option<Arc<Shard>>>;
+
+    /// In order of the bytes of their containers' names.
+    fn shards(&self, after: Option<&Name>, limit: usize) -> Result<Vec<Arc<Shard>>>;
+
+    fn all_shards(&self) -> Result<Vec<Arc<Shard>>> {
+        self.shards(None, usize::MAX)
+    }
+
+    /// One answer for each key.
+    fn headers(&self, shard: &Shard, keys: &[ItemKey]) -> Result<Vec<Option<Header>>>;
+
+    /// Items in an order of the backend's own, which is fixed and keeps each partition together.
+    fn scan(
+        &self,
+        shard: &Shard,
+        partition: Option<&PartitionKey>,
+        after: Option<&ItemKey>,
+        limit: usize,
+    ) -> Result<Vec<Header>>;
+
+    /// One body for each header.
+    fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Body>>;
+
+    /// The items of an index, in order, between two bounds that are both included.
+    fn index(&self, shard: &Shard, index: Index, from: Position, until: Timestamp, limit: usize)
+    -> Result<Vec<Header>>;
+
+    /// A position from `from` on before which the index has no entry. It is the first entry's, unless
+    /// that is later than `until`, or lies behind so many tombstones that the search stopped short.
+    fn seek(&self, shard: &Shard, index: Index, from: Position, until: Timestamp) -> Result<Position> {
+        let first = self.index(shard, index, from, until, 1)?.first().and_then(Header::position);
+        Ok(first.map_or(Position::after(until), |(_, position)| position))
+    }
+
+    fn count(&self, shard: &Shard, index: Index, from: Position, until: Timestamp) -> Result<u64>;
+
+    /// Stored events in order.
+    fn events(&self, shard: &Shard, after: Sequence, limit: usize) -> Result<Vec<Event>>;
+
+    /// Those of the events that are stored, in the order asked for.
+    fn events_at(&self, shard: &Shard, sequences: &[Sequence]) -> Result<Vec<Event>>;
+
+    /// One body for each event; an empty one if it has none.
+    fn event_bodies(&self, shard: &Shard, events: &[Event]) -> Result<Vec<Body>>;
+
+    /// A subscription's leases, by sequence.
+    fn leases(&self, shard: &Shard, subscription: u64, from: Sequence, limit: usize) -> Result<Vec<Lease>>;
+
+    /// Those of the leases that exist, in the order asked for.
+    fn leases_at(&self, shard: &Shard, subscription: u64, sequences: &[Sequence]) -> Result<Vec<Lease>>;
+
+    /// A subscription's leases by return time, between two bounds that are both included.
+    fn returning(
+        &self,
+        shard: &Shard,
+        subscription: u64,
+        from: Position,
+        until: Timestamp,
+        limit: usize,
+    ) -> Result<Vec<Lease>>;
+}
+
+/// Reads the latest state of the shards that it has locked. Dropping it changes nothing.
+pub trait Transaction: Snapshot {
+    /// Keeps other nodes from changing a container's shard, or with `creating` from creating it.
+    fn lock(&mut self, container: &Name, creating: bool) -> Result<Lock>;
+
+    /// Applies each shard's changes atomically, and returns once they are durable. After an error of
+    /// the kind `Uncertain` they may have been applied; after any other, they were not.
+    fn commit(self: Box<Self>, changes: Vec<Changes>) -> Result<()>;
+}
+
+pub enum Lock {
+    Held(Arc<Shard>),
+    Absent,
+    /// Another node has held it for a while. Try again later.
+    Busy,
+}

@@ -1,0 +1,161 @@
+//! Commits changes to the engine, and publishes what is durable.
+//!
+//! Readers never ask the engine for a view. They take the one that the last commit published after
+//! its sync, together with the shards of that moment, so they can see neither half of a commit nor
+//! one that is not yet durable.
+
+use std::{
+    collections::HashMap,
+    ops::{ControlFlow, Range},
+    sync::Arc,
+};
+
+use imbl::OrdMap;
+use parking_lot::{Mutex, MutexGuard, RwLock};
+
+use super::{
+    engine::{Engine, View, Write},
+    layout::{self, Key, Table},
+};
+use crate::{
+    model::{Error, Name, Result, Shard},
+    storage::{Changes, Effect},
+};
+
+/// How many keys of a deleted shard one commit removes.
+const DELETE_SLICE: usize = 2048;
+/// Roughly what the keys and headers of one item or event take.
+const RECORD_OVERHEAD_BYTES: u64 = 200;
+
+/// For each shard that has hints in memory only, the shard as the engine has it.
+type Saved = HashMap<Name, Arc<Shard>>;
+
+pub struct Writer {
+    published: RwLock<Arc<Published>>,
+    /// Held through a commit.
+    saved: Mutex<Saved>,
+    pub engine: Box<dyn Engine>,
+}
+
+pub struct Published {
+    pub view: Arc<dyn View>,
+    pub shards: OrdMap<Name, Arc<Shard>>,
+}
+
+impl Writer {
+    pub fn new(engine: Box<dyn Engine>) -> Result<Self> {
+        let view = engine.view();
+        let shards = layout::read_shards(&entries(&*view, Table::Shards.all().range())?)?;
+        let shards = shards.into_iter().map(|shard| (shard.name().clone(), shard)).collect();
+        Ok(Self { published: RwLock::new(Arc::new(Published { view, shards })), saved: Mutex::default(), engine })
+    }
+
+    pub fn published(&self) -> Arc<Published> {
+        self.published.read().clone()
+    }
+
+    /// Commits changes that were decided from the state `read`.
+    pub fn commit(&self, read: &Published, changes: &[Changes]) -> Result<()> {
+        let mut saved = self.saved.lock();
+        let outcome = self.commit_locked(&mut saved, read, changes);
+        MutexGuard::unlock_fair(saved);
+        outcome
+    }
+
+    fn commit_locked(&self, saved: &mut Saved, read: &Published, changes: &[Changes]) -> Result<()> {
+        let (latest, mut writes) = (self.published(), Vec::new());
+        for changes in changes {
+            let name = changes.shard.name();
+            let stored = latest.shards.get(name);
+            if stored.map(Arc::as_ptr) != read.shards.get(name).map(Arc::as_ptr) {
+                return Err(Error::internal("a commit was refused, because its shard has changed since it was read"));
+            }
+            changes.check_follows(stored.map(Arc::as_ref))?;
+            if changes.effect != Effect::Hint {
+                layout::translate(changes, saved.get(name).or(stored).map(Arc::as_ref), &mut writes);
+            }
+        }
+        let view = if writes.is_empty() { latest.view.clone() } else { self.write(writes)? };
+
+        let mut shards = latest.shards.clone();
+        for Changes { shard, effect, .. } in changes {
+            let before = match effect {
+                Effect::Delete => shards.remove(shard.name()),
+                Effect::Hint | Effect::Durable => shards.insert(shard.name().clone(), shard.clone()),
+            };
+            match (effect, before) {
+                (Effect::Hint, Some(before)) => drop(saved.entry(shard.name().clone()).or_insert(before)),
+                _ => drop(saved.remove(shard.name())),
+            }
+        }
+        *self.published.write() = Arc::new(Published { view, shards });
+        Ok(())
+    }
+
+    /// The caller holds the lock, so no other commit comes between this one and its view.
+    fn write(&self, writes: Vec<Write>) -> Result<Arc<dyn View>> {
+        self.engine.commit(writes).map(|()| self.engine.view())
+    }
+
+    /// Commits writes that change no shard, and publishes a fresh view even if there are none.
+    fn commit_upkeep(&self, writes: Vec<Write>) -> Result<()> {
+        let saved = self.saved.lock();
+        let published = Published { view: self.write(writes)?, shards: self.published().shards.clone() };
+        *self.published.write() = Arc::new(published);
+        MutexGuard::unlock_fair(saved);
+        Ok(())
+    }
+
+    /// Saves the hints. The lock is held throughout, so that they cannot overwrite a later commit.
+    pub fn close(&self) -> Result<()> {
+        let mut saved = self.saved.lock();
+        let latest = self.published();
+        let unsaved = saved.keys().filter_map(|name| latest.shards.get(name).cloned());
+        let changes: Vec<_> = unsaved.map(|shard| Changes::new(shard, Effect::Durable)).collect();
+        self.commit_locked(&mut saved, &latest, &changes)?;
+        self.engine.close()
+    }
+
+    pub fn reclaim(&self) -> Result<()> {
+        // Both come from one state, so that whatever is not counted as live has been deleted.
+        let published = self.published();
+        let deleted = entries(&*published.view, Table::Deleted.all().range())?;
+        let live_bytes = |shard: &Arc<Shard>| {
+            let (items, log) = (&shard.state.items, &shard.state.log);
+            items.bytes + log.stored_bytes + (items.count + log.stored_count + 1) * RECORD_OVERHEAD_BYTES
+        };
+        let live_bytes = published.shards.values().map(live_bytes).sum();
+        drop(published);
+        for (key, _) in deleted {
+            self.delete_contents(key[1..].try_into().map(u64::from_be_bytes).map_err(Error::damaged)?)?;
+        }
+        self.engine.reclaim(live_bytes, &|| self.commit_upkeep(Vec::new()))
+    }
+
+    /// Removes what a deleted shard held, a slice to a commit so that the actor gets its turns.
+    fn delete_contents(&self, shard: u64) -> Result<()> {
+        for table in Table::CONTENTS {
+            let mut range = table.of(shard).range();
+            loop {
+                let mut writes = Vec::new();
+                self.published().view.scan_keys(range.clone(), &mut |key| {
+                    writes.push(Key { bytes: key.into() }.remove());
+                    if writes.len() < DELETE_SLICE { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+                })?;
+                let Some(last) = writes.last() else { break };
+                range.start = last.key.to_vec();
+                self.commit_upkeep(writes)?;
+            }
+        }
+        self.commit_upkeep(vec![Table::Deleted.of(shard).remove()])
+    }
+}
+
+fn entries(view: &dyn View, range: Range<Vec<u8>>) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+    let mut entries = Vec::new();
+    view.scan(range, &mut { usize::MAX }, &mut |key, value| {
+        entries.push((key.to_vec(), value.to_vec()));
+        Ok(ControlFlow::Continue(()))
+    })?;
+    Ok(entries)
+}

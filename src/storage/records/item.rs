@@ -1,0 +1,124 @@
+//! The records of what a shard holds: items' headers, events and leases. A body is its JSON text.
+
+use prost::Message;
+
+use crate::model::{Event, Header, ItemKey, Lease, Timestamp, Ttl};
+
+#[derive(Clone, PartialEq, Message)]
+pub struct HeaderRecord {
+    /// Left out where the record is stored under this key.
+    #[prost(bytes, tag = 1)]
+    key: Vec<u8>,
+    #[prost(uint64, tag = 2)]
+    revision: u64,
+    #[prost(int64, tag = 3)]
+    update_time: i64,
+    #[prost(sint32, tag = 4)]
+    ttl: i32,
+    #[prost(uint32, tag = 5)]
+    bytes: u32,
+    /// How many revisions before this one the body was written.
+    #[prost(uint64, tag = 6)]
+    body_age: u64,
+    /// How long after the update time the countdown starts.
+    #[prost(sint64, tag = 7)]
+    countdown_offset: i64,
+}
+
+impl HeaderRecord {
+    pub fn without_key(header: &Header) -> Self {
+        Self {
+            key: Vec::new(),
+            revision: header.revision,
+            update_time: header.update_time.0,
+            ttl: header.ttl.map_or(0, Ttl::seconds),
+            bytes: header.bytes,
+            body_age: header.revision.wrapping_sub(header.body_revision),
+            countdown_offset: header.countdown_start.0.wrapping_sub(header.update_time.0),
+        }
+    }
+
+    pub fn with_key(&self, key: ItemKey) -> Header {
+        Header {
+            key,
+            revision: self.revision,
+            body_revision: self.revision.wrapping_sub(self.body_age),
+            update_time: Timestamp(self.update_time),
+            countdown_start: Timestamp(self.update_time.wrapping_add(self.countdown_offset)),
+            ttl: (self.ttl != 0).then(|| Ttl::new(self.ttl).unwrap_or(Ttl::NEVER)),
+            bytes: self.bytes,
+        }
+    }
+}
+
+impl From<&Header> for HeaderRecord {
+    fn from(header: &Header) -> Self {
+        Self { key: header.key.as_bytes().to_vec(), ..Self::without_key(header) }
+    }
+}
+
+impl From<HeaderRecord> for Header {
+    fn from(record: HeaderRecord) -> Self {
+        record.with_key(ItemKey::from_bytes(&record.key))
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct EventRecord {
+    #[prost(uint64, tag = 1)]
+    sequence: u64,
+    #[prost(message, required, tag = 2)]
+    item: HeaderRecord,
+    #[prost(int64, tag = 3)]
+    deadline: i64,
+    #[prost(int64, tag = 4)]
+    record_time: i64,
+    #[prost(bool, tag = 5)]
+    key_only: bool,
+}
+
+impl From<&Event> for EventRecord {
+    fn from(event: &Event) -> Self {
+        Self {
+            sequence: event.sequence,
+            item: (&event.item).into(),
+            deadline: event.deadline.0,
+            record_time: event.record_time.0,
+            key_only: !event.has_body,
+        }
+    }
+}
+
+impl From<EventRecord> for Event {
+    fn from(record: EventRecord) -> Self {
+        Self {
+            sequence: record.sequence,
+            item: record.item.into(),
+            deadline: Timestamp(record.deadline),
+            record_time: Timestamp(record.record_time),
+            has_body: !record.key_only,
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct LeaseRecord {
+    #[prost(uint64, tag = 1)]
+    sequence: u64,
+    #[prost(uint64, tag = 2)]
+    attempt: u64,
+    #[prost(int64, tag = 3)]
+    return_time: i64,
+}
+
+impl From<&Lease> for LeaseRecord {
+    fn from(lease: &Lease) -> Self {
+        Self { sequence: lease.sequence, attempt: lease.attempt, return_time: lease.return_time.0 }
+    }
+}
+
+impl From<LeaseRecord> for Lease {
+    fn from(record: LeaseRecord) -> Self {
+        Self { sequence: record.sequence, attempt: record.attempt, return_time: Timestamp(record.return_time) }
+    }
+}

@@ -1,0 +1,137 @@
+//! The record of a container's settings.
+
+use prost::Message;
+
+use crate::model::{Epoch, Epochs, Error, Period, Policy, Reason, Result, Settings, Throughput, Timestamp, Ttl, quote};
+
+/// The values of `required_features` that this program supports.
+const FEATURES: [&str; 0] = [];
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SettingsRecord {
+    /// What a program must support to use this container at all.
+    #[prost(string, repeated, tag = 1)]
+    required_features: Vec<String>,
+    #[prost(string, tag = 2)]
+    name: String,
+    #[prost(string, tag = 3)]
+    partition_key_path: String,
+    #[prost(int64, tag = 4)]
+    create_time: i64,
+    #[prost(fixed64, tag = 5)]
+    first_epoch: u64,
+    #[prost(message, repeated, tag = 6)]
+    later_epochs: Vec<EpochRecord>,
+    #[prost(message, repeated, tag = 7)]
+    past_ttls: Vec<PeriodRecord>,
+    #[prost(message, required, tag = 8)]
+    present_ttl: PeriodRecord,
+    #[prost(int32, tag = 9)]
+    request_units_per_second: i32,
+    #[prost(bool, tag = 10)]
+    key_only_events: bool,
+    #[prost(message, required, tag = 11)]
+    event_retention: prost_types::Duration,
+    #[prost(uint64, tag = 12)]
+    revision: u64,
+    #[prost(bool, tag = 13)]
+    restoring: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct EpochRecord {
+    #[prost(fixed64, tag = 1)]
+    id: u64,
+    #[prost(uint64, tag = 2)]
+    revision: u64,
+    #[prost(uint64, tag = 3)]
+    sequence: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct PeriodRecord {
+    #[prost(sint32, tag = 1)]
+    default_ttl: i32,
+    #[prost(int64, tag = 2)]
+    start: i64,
+    #[prost(int64, tag = 3)]
+    end: i64,
+}
+
+impl From<&Settings> for SettingsRecord {
+    fn from(settings: &Settings) -> Self {
+        let epoch = |&Epoch { id, revision, sequence }| EpochRecord { id, revision, sequence };
+        let period = |&Period { default, start, end }| PeriodRecord {
+            default_ttl: default.map_or(0, Ttl::seconds),
+            start: start.0,
+            end: end.0,
+        };
+        Self {
+            required_features: Vec::new(),
+            name: settings.name.to_string(),
+            partition_key_path: settings.partition_key_path.to_string(),
+            create_time: settings.create_time.0,
+            first_epoch: settings.epochs.first,
+            later_epochs: settings.epochs.later.iter().map(epoch).collect(),
+            past_ttls: settings.policy.past.iter().map(period).collect(),
+            present_ttl: period(&settings.policy.present),
+            request_units_per_second: settings.throughput.per_second(),
+            key_only_events: settings.key_only_events,
+            event_retention: settings.event_retention.try_into().unwrap_or_default(),
+            revision: settings.revision,
+            restoring: settings.restoring,
+        }
+    }
+}
+
+impl TryFrom<SettingsRecord> for Settings {
+    type Error = Error;
+
+    fn try_from(record: SettingsRecord) -> Result<Self> {
+        if let Some(feature) = record.required_features.iter().find(|feature| !FEATURES.contains(&feature.as_str())) {
+            let (name, feature) = (quote(&record.name), quote(feature));
+            let message = format!("the container {name} uses {feature}, which this program lacks; upgrade lapsedb");
+            return Err(Error::new(Reason::UnsupportedFeature, message));
+        }
+        let epoch = |EpochRecord { id, revision, sequence }| Epoch { id, revision, sequence };
+        let period = |PeriodRecord { default_ttl, start, end }| Period {
+            default: Ttl::new(default_ttl).ok(),
+            start: Timestamp(start),
+            end: Timestamp(end),
+        };
+        Ok(Self {
+            name: record.name.into(),
+            partition_key_path: record.partition_key_path.into(),
+            create_time: Timestamp(record.create_time),
+            epochs: Epochs { first: record.first_epoch, later: record.later_epochs.into_iter().map(epoch).collect() },
+            policy: Policy {
+                past: record.past_ttls.into_iter().map(period).collect(),
+                present: period(record.present_ttl),
+            },
+            throughput: Throughput::new(record.request_units_per_second).map_err(Error::damaged)?,
+            key_only_events: record.key_only_events,
+            event_retention: record.event_retention.try_into().map_err(Error::damaged)?,
+            revision: record.revision,
+            restoring: record.restoring,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::PartitionKeyPath;
+
+    #[test]
+    fn an_unknown_field_is_ignored_and_an_unknown_feature_is_refused() {
+        let (path, policy) = (PartitionKeyPath::new("").unwrap(), Policy::new(Some(Ttl::NEVER), Timestamp(1)));
+        let settings = Settings::new("c".to_owned().into(), path, policy, 7, Timestamp(1));
+        let mut bytes = SettingsRecord::from(&settings).encode_to_vec();
+        prost::encoding::string::encode(999, &"from a later release".to_owned(), &mut bytes);
+        let record = SettingsRecord::decode(&bytes[..]).unwrap();
+        assert_eq!(Settings::try_from(record.clone()).unwrap(), settings);
+
+        let refusal = Settings::try_from(SettingsRecord { required_features: vec!["teleports".into()], ..record });
+        assert!(refusal.unwrap_err().to_string().contains(r#"the container "c" uses "teleports""#));
+    }
+}

@@ -1,0 +1,139 @@
+//! Taking a backup: one snapshot of the whole store, written out a frame at a time.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use super::store::Store;
+use crate::{
+    model::{ItemKey, Result, Sequence, Shard, Timestamp},
+    quota::{Holder, Permit},
+    storage::{
+        Snapshot,
+        backup::{Encoder, Frame},
+    },
+};
+
+const FRAME_RECORDS: usize = 1024;
+/// A frame ends with the record that takes it past this.
+const FRAME_BYTES: usize = 512 << 10;
+
+pub struct Backup {
+    snapshot: Box<dyn Snapshot>,
+    shards: VecDeque<Arc<Shard>>,
+    stage: Stage,
+    encoder: Encoder,
+    pub record_count: u64,
+    pub total_record_count: u64,
+    _slot: Permit,
+}
+
+/// What comes next, of the first of `shards`.
+enum Stage {
+    Start(Timestamp),
+    Shard,
+    Items(Option<ItemKey>),
+    Events(Sequence),
+    /// An index among the subscriptions, and the first sequence.
+    Leases(usize, Sequence),
+    Done,
+}
+
+impl Store {
+    pub async fn backup(&self) -> Result<Backup> {
+        let (slot, inner) = (self.inner.lanes.backups.take(Holder::Anyone).await?, self.inner.clone());
+        let begin = move || {
+            let snapshot = inner.reader.storage.snapshot()?;
+            let shards = snapshot.all_shards()?;
+            shards.iter().try_for_each(|shard| shard.settings.check_restored())?;
+            let time = shards.iter().map(|shard| shard.state.floor).fold(inner.reader.time.now(), Timestamp::max);
+            Ok(Backup {
+                snapshot,
+                total_record_count: shards
+                    .iter()
+                    .map(|each| each.state.items.count + each.state.log.stored_count)
+                    .sum(),
+                shards: shards.into(),
+                stage: Stage::Start(time),
+                encoder: Encoder::default(),
+                record_count: 0,
+                _slot: slot,
+            })
+        };
+        self.inner.pool.run_alone(begin).await
+    }
+
+    /// The next bytes of a backup, and what is left of it; `None` after the last.
+    pub async fn continue_backup(&self, mut backup: Backup) -> Result<Option<(Vec<u8>, Backup)>> {
+        self.inner
+            .pool
+            .run_alone(move || Ok(backup.next_frame()?.map(|frame| (backup.encoder.encode(&frame), backup))))
+            .await
+    }
+}
+
+impl Backup {
+    fn next_frame(&mut self) -> Result<Option<Frame>> {
+        loop {
+            let (frame, stage) = match (&self.stage, self.shards.front().cloned()) {
+                (Stage::Done, _) => return Ok(None),
+                (Stage::Start(time), _) => (Some(Frame::Start { time: *time }), Stage::Shard),
+                (_, None) => (Some(Frame::End), Stage::Done),
+                (Stage::Shard, Some(shard)) => (Some(Frame::Shard(Box::new(Shard::clone(&shard)))), Stage::Items(None)),
+                (Stage::Items(after), Some(shard)) => self.items(&shard, after.as_ref())?,
+                (Stage::Events(after), Some(shard)) => self.events(&shard, *after)?,
+                (Stage::Leases(index, from), Some(shard)) => self.leases(&shard, *index, *from)?,
+            };
+            if matches!((&self.stage, &stage), (Stage::Leases(..), Stage::Shard)) {
+                self.shards.pop_front();
+            }
+            self.stage = stage;
+            self.record_count += match &frame {
+                None => continue,
+                Some(Frame::Items(items)) => items.len() as u64,
+                Some(Frame::Events(events)) => events.len() as u64,
+                Some(_) => 0,
+            };
+            return Ok(frame);
+        }
+    }
+
+    fn items(&self, shard: &Shard, after: Option<&ItemKey>) -> Result<(Option<Frame>, Stage)> {
+        let headers = cut(self.snapshot.scan(shard, None, after, FRAME_RECORDS)?, |header| header.reply_bytes());
+        let Some(last) = headers.last().map(|header| header.key.clone()) else {
+            return Ok((None, Stage::Events(0)));
+        };
+        let bodies = self.snapshot.bodies(shard, &headers)?;
+        Ok((Some(Frame::Items(headers.into_iter().zip(bodies).collect())), Stage::Items(Some(last))))
+    }
+
+    fn events(&self, shard: &Shard, after: Sequence) -> Result<(Option<Frame>, Stage)> {
+        let events = cut(self.snapshot.events(shard, after, FRAME_RECORDS)?, |event| event.reply_bytes());
+        let Some(last) = events.last().map(|event| event.sequence) else {
+            return Ok((None, Stage::Leases(0, 0)));
+        };
+        let bodies = self.snapshot.event_bodies(shard, &events)?;
+        Ok((Some(Frame::Events(events.into_iter().zip(bodies).collect())), Stage::Events(last)))
+    }
+
+    fn leases(&self, shard: &Shard, index: usize, from: Sequence) -> Result<(Option<Frame>, Stage)> {
+        let Some(subscription) = shard.subscriptions.get(index) else {
+            return Ok((None, Stage::Shard));
+        };
+        let leases = self.snapshot.leases(shard, subscription.id, from.max(subscription.first_lease), FRAME_RECORDS)?;
+        Ok(match leases.last().map(|lease| lease.sequence) {
+            Some(last) => {
+                (Some(Frame::Leases { subscription: subscription.id, leases }), Stage::Leases(index, last + 1))
+            }
+            None => (None, Stage::Leases(index + 1, 0)),
+        })
+    }
+}
+
+fn cut<T>(mut records: Vec<T>, bytes: impl Fn(&T) -> usize) -> Vec<T> {
+    let mut total = 0;
+    let last = records.iter().position(|record| {
+        total += bytes(record);
+        total >= FRAME_BYTES
+    });
+    records.truncate(last.map_or(usize::MAX, |last| last + 1));
+    records
+}

@@ -1,0 +1,157 @@
+//! Feeds a query with live items, a chunk at a time.
+//!
+//! Between chunks the scan is only a future, so it holds no thread. Within a chunk it looks before
+//! each item at whether its caller has left.
+
+use tokio_util::sync::CancellationToken;
+
+use super::store::{LongView, Store};
+use crate::{
+    model::{Error, ItemKey, Name, PartitionKey, PartitionKeyPath, RequestUnits, Result, Timestamp},
+    query::{Query, QueryError, Run},
+    quota::Holder,
+};
+
+const FIRST_CHUNK_ITEMS: usize = 32;
+const CHUNK_ITEMS: usize = 1024;
+const CHUNK_BYTES: usize = 1 << 20;
+/// A query that streams ends its page after this many items, so that a rare match is no long silence.
+const PAGE_SCAN_ITEMS: usize = 100_000;
+
+#[derive(Clone)]
+pub struct QueryRequest {
+    pub text: String,
+    /// Names, and values as JSON.
+    pub parameters: Vec<(String, String)>,
+    pub partition: Option<PartitionKey>,
+    pub page_size: usize,
+    pub resume: Option<Vec<u8>>,
+}
+
+pub struct QueryPage {
+    pub rows: Vec<String>,
+    pub resume: Option<Vec<u8>>,
+    pub charge: RequestUnits,
+}
+
+impl From<QueryError> for Error {
+    fn from(error: QueryError) -> Self {
+        Self::new(error.reason(), error.to_string())
+    }
+}
+
+struct Scan {
+    long: LongView,
+    run: Run,
+    partition: Option<PartitionKey>,
+    after: Option<ItemKey>,
+    scanned: usize,
+    charge: RequestUnits,
+    abandoned: CancellationToken,
+}
+
+enum Progress {
+    More,
+    /// The budget is spent, and the query cannot end its page here.
+    Throttled(Error),
+    Done {
+        exhausted: bool,
+    },
+}
+
+impl Store {
+    pub async fn query(&self, name: &Name, request: QueryRequest) -> Result<QueryPage> {
+        let (pool, lanes, holder) = (&self.inner.pool, &self.inner.lanes, Holder::Container(name.clone()));
+        let path = self.known_partition_key_path(name).await?;
+        // The parsed query is not kept while it waits for a slot, since it can be far larger than its text.
+        let choose_lane = move || Ok((request.parse(&path)?.1.is_some(), request));
+        let (is_of_one_partition, request) = pool.run(holder.clone(), choose_lane).await?;
+        let long = self.long_view(name, if is_of_one_partition { &lanes.short_reads } else { &lanes.scans }).await?;
+
+        let abandoned = CancellationToken::new();
+        let _on_leaving = abandoned.clone().drop_guard();
+        let mut scan = pool.run_alone(move || Scan::new(long, &request, abandoned)).await?;
+        let mut is_paced = false;
+        loop {
+            let now = self.now();
+            let progress;
+            (progress, scan) = pool.run_alone(move || Ok((scan.advance(now)?, scan))).await?;
+            match progress {
+                Progress::More => {}
+                Progress::Throttled(throttled) => {
+                    let delay = throttled.retry_delay().unwrap_or_default();
+                    // It gives its slot to the queries that will finish soon.
+                    if !std::mem::replace(&mut is_paced, true) {
+                        scan.long.slot = lanes.paced_queries.try_take(holder.clone()).ok_or(throttled)?;
+                    }
+                    self.clock().sleep(delay).await;
+                }
+                Progress::Done { exhausted } => {
+                    let page = pool.run_alone(move || scan.finish(exhausted)).await?;
+                    self.ticket.reserve_reply(page.rows.iter().map(String::len).sum())?;
+                    return Ok(page);
+                }
+            }
+        }
+    }
+}
+
+impl QueryRequest {
+    /// The query, and the one partition that it reads, if the request or its filter names one.
+    fn parse(&self, path: &PartitionKeyPath) -> Result<(Query, Option<PartitionKey>)> {
+        let query = Query::parse(&self.text, &self.parameters)?;
+        let path: Vec<String> = path.properties().map(str::to_owned).collect();
+        let partition = self.partition.clone().or_else(|| PartitionKey::from_json(&query.partition_key(&path)?).ok());
+        Ok((query, partition))
+    }
+}
+
+impl Scan {
+    fn new(long: LongView, request: &QueryRequest, abandoned: CancellationToken) -> Result<Self> {
+        let (query, partition) = request.parse(&long.view.shard.settings.partition_key_path)?;
+        let run = query.start(request.page_size, request.resume.as_deref(), long.view.now.0)?;
+        let after = run.after().map(ItemKey::from_bytes);
+        Ok(Self { long, run, partition, after, scanned: 0, charge: RequestUnits(0.0), abandoned })
+    }
+
+    /// Items are judged at the view's time, and paid for at `now`.
+    fn advance(&mut self, now: Timestamp) -> Result<Progress> {
+        if !self.run.needs_items() {
+            return Ok(Progress::Done { exhausted: false });
+        }
+        let view = &self.long.view;
+        let limit = self.scanned.clamp(FIRST_CHUNK_ITEMS, CHUNK_ITEMS);
+        let chunk = view.scan(self.partition.as_ref(), self.after.as_ref(), limit, CHUNK_BYTES)?;
+        self.scanned += chunk.scanned;
+
+        for (body, header) in view.snapshot.bodies(&view.shard, &chunk.live)?.into_iter().zip(chunk.live) {
+            if self.abandoned.is_cancelled() {
+                return Err(Error::timed_out());
+            }
+            let cost = RequestUnits::read(header.bytes);
+            match view.local.spend(&view.shard, now, cost) {
+                Ok(()) => self.charge += cost,
+                Err(throttled) if self.charge.0 == 0.0 => return Err(throttled),
+                Err(_) if self.run.can_pause() => return Ok(Progress::Done { exhausted: false }),
+                Err(throttled) => return Ok(Progress::Throttled(throttled)),
+            }
+            let item = view.shard.settings.item(header, body);
+            if self.run.push(item.header.key.as_bytes(), &item.json()?)?.is_break() {
+                return Ok(Progress::Done { exhausted: false });
+            }
+            self.after = Some(item.header.key);
+        }
+        self.after = chunk.resume_after;
+        let (exhausted, paused) = (self.after.is_none(), self.scanned >= PAGE_SCAN_ITEMS && self.run.can_pause());
+        Ok(if exhausted || paused { Progress::Done { exhausted } } else { Progress::More })
+    }
+
+    fn finish(mut self, exhausted: bool) -> Result<QueryPage> {
+        if self.charge.0 == 0.0 {
+            self.charge = RequestUnits::LOOKUP;
+            self.long.view.spend(self.charge)?;
+        }
+        let page = self.run.finish(exhausted)?;
+        Ok(QueryPage { rows: page.rows, resume: page.resume, charge: self.charge })
+    }
+}

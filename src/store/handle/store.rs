@@ -1,0 +1,218 @@
+//! Opens and closes the store, and has the three ways in which its operations reach it: a command, a
+//! read, and an exact read.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use prometheus_client::metrics::histogram::Histogram;
+
+use crate::store::{
+    actor::{Actor, Health},
+    command::{Answer, Command, Request},
+    lanes::{Lanes, Slots},
+    local::Local,
+    pool::Pool,
+    ticket::Ticket,
+    time::{self, Time},
+    upkeep::Threads,
+    view::{Reader, View},
+};
+use crate::{
+    clock::{Clock, Listener},
+    model::{Error, Kind, Name, Reason, Result, Timestamp},
+    quota::{Holder, Permit},
+    storage::Storage,
+};
+
+/// A handle to the store. Its clones are the same store.
+#[derive(Clone)]
+pub struct Store {
+    pub(super) inner: Arc<Inner>,
+    pub(super) ticket: Arc<Ticket>,
+}
+
+pub(super) struct Inner {
+    pub(super) actor: Arc<Actor>,
+    pub(super) reader: Reader,
+    pub(super) pool: Pool,
+    pub(super) lanes: Lanes,
+    threads: Mutex<Threads>,
+}
+
+/// A view that needs no barrier, and may be kept across many reads while it has its slot.
+pub(super) struct LongView {
+    pub(super) view: View,
+    pub(super) slot: Permit,
+}
+
+impl Store {
+    /// Opens the store and starts its threads, which run until [`Self::close`].
+    pub fn start(storage: Box<dyn Storage>, clock: Clock, accept_clock: bool) -> Result<Self> {
+        let store = Self::open(storage, clock, accept_clock)?;
+        *store.inner.threads.lock() = Threads::spawn(&store.inner.actor)?;
+        Ok(store)
+    }
+
+    /// Opens the store with no thread behind it: the caller steps the actor.
+    pub fn open(storage: Box<dyn Storage>, clock: Clock, accept_clock: bool) -> Result<Self> {
+        let shards = storage.snapshot()?.all_shards()?;
+        shards.iter().try_for_each(|shard| shard.settings.check_restored())?;
+        if let Some(last) = shards.iter().map(|shard| shard.state.commit_time).max().filter(|_| !accept_clock) {
+            time::check_clock(&clock, last, "the last commit")?;
+        }
+        let actor = Arc::new(Actor::new(storage.into(), Time::new(clock, &shards)));
+        let started = actor.time.started();
+        shards.iter().for_each(|shard| actor.mailbox.wake_by(shard.name(), shard.wake_time(started, started)));
+        if let Some(manual) = actor.time.clock().manual() {
+            manual.listen(Arc::<Actor>::downgrade(&actor));
+        }
+        let reader = Reader { storage: actor.storage.clone(), time: actor.time.clone(), locals: actor.locals.clone() };
+        let pool = Pool::new(actor.storage.traits());
+        let inner = Inner { actor, reader, pool, lanes: Lanes::default(), threads: Mutex::default() };
+        Ok(Self { inner: Arc::new(inner), ticket: Arc::default() })
+    }
+
+    /// The same store, for one call.
+    pub fn with(&self, ticket: Arc<Ticket>) -> Self {
+        Self { inner: self.inner.clone(), ticket }
+    }
+
+    /// Refuses new and waiting commands, and blocks a bounded time for the actor to finish.
+    pub fn close(&self) {
+        self.abandon();
+        let threads = std::mem::take(&mut *self.inner.threads.lock());
+        threads.join();
+    }
+
+    /// Lets the store's threads end, and does not wait for them.
+    pub fn abandon(&self) {
+        self.inner.actor.mailbox.close();
+        self.inner.threads.lock().wake();
+    }
+
+    #[cfg(test)]
+    pub fn actor(&self) -> &Actor {
+        &self.inner.actor
+    }
+
+    pub fn health(&self) -> tokio::sync::watch::Receiver<Health> {
+        self.inner.actor.health.subscribe()
+    }
+
+    pub fn commit_seconds(&self) -> Histogram {
+        self.inner.actor.commit_seconds.clone()
+    }
+
+    pub fn expiry_lag_seconds(&self) -> Histogram {
+        self.inner.actor.expiry_lag_seconds.clone()
+    }
+
+    pub fn clock(&self) -> &Clock {
+        self.inner.reader.time.clock()
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.inner.reader.time.now()
+    }
+
+    /// How many seconds the store's time is ahead of the wall clock.
+    pub fn clock_lead(&self) -> f64 {
+        self.inner.reader.time.lead()
+    }
+
+    pub async fn disk_bytes(&self) -> Result<u64> {
+        self.read(Holder::Anyone, |reader| reader.storage.disk_bytes()).await
+    }
+
+    /// Sends a command and waits for its answer, which comes once its effect is durable.
+    pub(super) async fn ask(&self, name: &Name, request: Request) -> Result<Answer> {
+        let (command, pending) = Command::new(request, self.ticket.clone());
+        self.inner.actor.mailbox.send(name, [command])?;
+        pending.answer().await
+    }
+
+    /// Runs a read of bounded size.
+    pub(super) async fn read<T: Send + 'static>(
+        &self,
+        holder: Holder,
+        read: impl FnOnce(&Reader) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let inner = self.inner.clone();
+        self.inner.pool.run(holder, move || read(&inner.reader)).await
+    }
+
+    /// Runs a read of bounded size on one container.
+    pub(super) async fn read_view<T: Send + 'static>(
+        &self,
+        name: &Name,
+        read: impl FnOnce(View) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let owned = name.clone();
+        self.read(Holder::Container(name.clone()), move |reader| read(reader.view(&owned)?)).await
+    }
+
+    /// Runs a read of bounded size that must be exact. It returns `None` if it needs a barrier.
+    pub(super) async fn read_exactly<T: Send + 'static>(
+        &self,
+        name: &Name,
+        read: impl Fn(View) -> Result<Option<T>> + Send + 'static,
+    ) -> Result<T> {
+        let (found, read) = self.read_view(name, move |view| Ok((read(view)?, read))).await?;
+        if let Some(found) = found {
+            return Ok(found);
+        }
+        let failure = match self.ask(name, Request::Barrier).await {
+            Ok(_) => {
+                let found =
+                    self.read_view(name, move |view| read(View { now: view.shard.state.floor, ..view })).await?;
+                return found.ok_or_else(|| Error::internal("a read needed a second barrier"));
+            }
+            // A reader has written nothing, so it may retry however the commit ended.
+            Err(error) if error.kind() == Kind::Uncertain => {
+                Error::new(Reason::StorageFailed, "storage failed while this read waited for a commit; retry")
+            }
+            Err(error) => error,
+        };
+        if !(failure.is(Reason::StorageFailed) && self.inner.reader.storage.has_failed()) {
+            return Err(failure);
+        }
+        self.read_view(name, move |view| read(View { can_commit: false, ..view })).await?.ok_or(failure)
+    }
+
+    pub(super) async fn long_view(&self, name: &Name, slots: &Slots) -> Result<LongView> {
+        let slot = slots.take(Holder::Container(name.clone())).await?;
+        let view = self.read_exactly(name, |view| Ok((!view.needs_barrier()).then_some(view))).await?;
+        Ok(LongView { view, slot })
+    }
+
+    /// Runs one exact read of an expiry index, of any length.
+    pub(super) async fn read_long<T: Send + 'static>(
+        &self,
+        name: &Name,
+        read: impl FnOnce(&View) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let LongView { view, slot } = self.long_view(name, &self.inner.lanes.short_reads).await?;
+        // The slot goes with the work, which runs on if the caller leaves.
+        self.inner.pool.run_alone(move || read(&view).inspect(|_| drop(slot))).await
+    }
+
+    /// What this node last knew of a container, which another node may have deleted since.
+    pub(super) async fn local(&self, name: &Name) -> Result<Arc<Local>> {
+        match self.inner.reader.locals.find(name) {
+            Some(local) => Ok(local),
+            None => self.read_view(name, |view| Ok(view.local)).await,
+        }
+    }
+}
+
+impl Listener for Actor {
+    fn clock_moved(&self) {
+        // Reading the time lets the timeline see each step when it happens.
+        self.time.now();
+        self.mailbox.nudge();
+    }
+}
+
+pub(super) fn wrong_answer() -> Error {
+    Error::internal("the actor gave the wrong kind of answer")
+}

@@ -1,0 +1,244 @@
+//! Filling an empty store from a backup.
+//!
+//! The file is read twice. [`inspect`] checks all of it before anything is written. [`restore`]
+//! then marks each container as unfinished until all are loaded, so a restore that is killed leaves
+//! a store that refuses to serve, and that the next restore clears. One that is killed while it
+//! takes the marks off has loaded everything, and the next restore takes off the rest.
+
+mod shift;
+
+use std::{io::Read, sync::Arc};
+
+use self::shift::Shift;
+use super::time::check_clock;
+use crate::{
+    clock::Clock,
+    migrate,
+    model::{Error, Reason, Result, Shard, Timestamp},
+    storage::{
+        Changes, Effect, ItemChange, Lane, LeaseChange, Lock, Storage,
+        backup::{Decoder, Frame, refusal},
+    },
+};
+
+/// What a backup holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Contents {
+    pub time: Timestamp,
+    pub container_count: u64,
+    pub item_count: u64,
+    pub event_count: u64,
+    /// Items that were live when the backup was taken, and have come due since.
+    pub due_count: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Ends every container's TTL at the time of the backup.
+    pub ttl_off: bool,
+    /// Allows a backup that is over 30 days old by the clock.
+    pub accept_clock: bool,
+    /// Moves the times of a backup that is ahead of the clock back, so that it is of the present.
+    pub shed_lead: bool,
+}
+
+impl Options {
+    pub fn check_clock(&self, clock: &Clock, backup_time: Timestamp) -> Result<()> {
+        if self.accept_clock { Ok(()) } else { check_clock(clock, backup_time, "the backup") }
+    }
+}
+
+pub fn inspect(input: impl Read, now: Timestamp) -> Result<Contents> {
+    let (mut frames, time) = open(input)?;
+    let mut contents = Contents { time, container_count: 0, item_count: 0, event_count: 0, due_count: 0 };
+    let mut settings = None;
+    while let Some(frame) = frames.next()? {
+        match (frame, &settings) {
+            (Frame::Shard(shard), _) => {
+                contents.container_count += 1;
+                settings = Some(shard.settings);
+            }
+            (Frame::Items(items), Some(settings)) => {
+                contents.item_count += items.len() as u64;
+                let deadlines = items.iter().filter_map(|(header, _)| settings.deadline(header));
+                contents.due_count += deadlines.filter(|deadline| time < *deadline && *deadline <= now).count() as u64;
+            }
+            (Frame::Events(events), Some(_)) => contents.event_count += events.len() as u64,
+            (Frame::Leases { .. }, Some(_)) => {}
+            _ => return Err(out_of_order()),
+        }
+    }
+    Ok(contents)
+}
+
+/// Loads a backup. `clock` is the one that `storage` was opened with.
+pub fn restore(storage: &dyn Storage, clock: &Clock, input: impl Read, options: Options) -> Result<()> {
+    let (frames, time) = open(input)?;
+    options.check_clock(clock, time)?;
+    let shards = storage.snapshot()?.all_shards()?;
+    let (unfinished, others): (Vec<_>, Vec<_>) = shards.iter().partition(|shard| shard.settings.restoring);
+    let is_of_this_backup = |shard: &&Arc<Shard>| {
+        // Shedding a lead takes the floor back by an amount that depends on when it was done.
+        (shard.state.floor == time || options.shed_lead)
+            && !(options.ttl_off && shard.settings.policy.default_ttl().is_some())
+    };
+    if others.is_empty() {
+        clear_unfinished(storage)?;
+        load(storage, frames, time, Timestamp(0) + clock.read().wall, options).inspect_err(|_| {
+            // If this fails too, the marks remain, and the first error is the one to report.
+            let _ = clear_unfinished(storage);
+        })?;
+    } else if !unfinished.first().is_some_and(|first| others.iter().any(|other| run(other) == run(first)))
+        || !unfinished.iter().all(is_of_this_backup)
+    {
+        return Err(not_empty());
+    }
+
+    for shard in storage.snapshot()?.all_shards()?.into_iter().filter(|shard| shard.settings.restoring) {
+        finish(storage, &shard)?;
+    }
+    storage.close()
+}
+
+/// The same number for all the shards that one restore loaded.
+fn run(shard: &Shard) -> u64 {
+    shard.settings.epochs.present() ^ shard.id()
+}
+
+fn load(
+    storage: &dyn Storage,
+    mut frames: Decoder<impl Read>,
+    time: Timestamp,
+    now: Timestamp,
+    options: Options,
+) -> Result<()> {
+    let shift = (options.shed_lead && now < time).then(|| Shift { lead: time.since(now), now });
+    let (run, mut current) = (rand::random::<u64>(), None);
+    while let Some(mut frame) = frames.next()? {
+        if let Frame::Shard(shard) = &mut frame {
+            let (id, state) = (shard.id(), &mut shard.state);
+            (state.floor, state.commit_time) = (time, time.max(now));
+            let settings = Arc::make_mut(&mut shard.settings);
+            settings.restoring = true;
+            settings.epochs.begin(run ^ id, state.last_revision, state.log.last);
+            if options.ttl_off && settings.policy.default_ttl().is_some() {
+                shard.set_default_ttl(None, time);
+            }
+        }
+        shift.inspect(|shift| shift.frame(&mut frame));
+        if let Frame::Shard(shard) = &frame {
+            current = Some(Arc::new(Shard::clone(shard)));
+        }
+        let mut changes = Changes::new(current.clone().ok_or_else(out_of_order)?, Effect::Durable);
+        match frame {
+            Frame::Items(items) => {
+                let add = |(header, body)| ItemChange { old: None, new: Some(header), body: Some(body) };
+                changes.items = items.into_iter().map(add).collect();
+            }
+            Frame::Events(events) => changes.restored_events = events,
+            Frame::Leases { subscription, leases } => {
+                let add = |lease| LeaseChange { subscription, old: None, new: Some(lease) };
+                changes.leases = leases.into_iter().map(add).collect();
+            }
+            Frame::Start { .. } | Frame::Shard(_) | Frame::End => {}
+        }
+        commit(storage, changes)?;
+    }
+    Ok(())
+}
+
+/// Takes a shard's mark off.
+fn finish(storage: &dyn Storage, shard: &Shard) -> Result<()> {
+    let mut finished = shard.clone();
+    Arc::make_mut(&mut finished.settings).restoring = false;
+    let wake_time = Some(finished.wake_time(shard.state.floor, shard.state.floor));
+    commit(storage, Changes { wake_time, ..Changes::new(Arc::new(finished), Effect::Durable) })
+}
+
+fn clear_unfinished(storage: &dyn Storage) -> Result<()> {
+    for shard in storage.snapshot()?.all_shards()?.into_iter().filter(|shard| shard.settings.restoring) {
+        commit(storage, Changes::new(shard, Effect::Delete))?;
+    }
+    // A restored shard keeps its id, so nothing of a deleted one may be left to remove later.
+    storage.reclaim()
+}
+
+fn commit(storage: &dyn Storage, changes: Changes) -> Result<()> {
+    loop {
+        let mut transaction = storage.begin(Lane::Slow)?;
+        match transaction.lock(changes.shard.name(), true)? {
+            Lock::Busy => {}
+            Lock::Held(stored) if stored.settings.epochs != changes.shard.settings.epochs => return Err(not_empty()),
+            Lock::Held(_) | Lock::Absent => return transaction.commit(vec![changes]),
+        }
+    }
+}
+
+fn open<R: Read>(input: R) -> Result<(Decoder<R>, Timestamp)> {
+    let mut frames = Decoder::new(input, migrate::backup_frames)?;
+    match frames.next()? {
+        Some(Frame::Start { time }) => Ok((frames, time)),
+        _ => Err(out_of_order()),
+    }
+}
+
+fn out_of_order() -> Error {
+    refusal("has its parts out of order")
+}
+
+fn not_empty() -> Error {
+    Error::new(Reason::StoreNotEmpty, "the store has containers; restore into an empty one")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        model::{Name, NewContainer, PartitionKeyPath},
+        storage::{backup::Encoder, embedded::Embedded},
+    };
+
+    fn backup(time: Timestamp) -> Vec<u8> {
+        let container = |(epoch, name)| {
+            let partition_key_path = PartitionKeyPath::new("").unwrap();
+            let container = NewContainer { partition_key_path, default_ttl: None, others: Default::default() };
+            Frame::Shard(Box::new(Shard::new(Name::new("name", name).unwrap(), container, epoch, time)))
+        };
+        let frames = [Frame::Start { time }, container((1, "a")), container((2, "b")), Frame::End];
+        let mut encoder = Encoder::default();
+        frames.iter().flat_map(|frame| encoder.encode(frame)).collect()
+    }
+
+    fn marks(storage: &dyn Storage) -> Vec<bool> {
+        storage.snapshot().unwrap().all_shards().unwrap().iter().map(|shard| shard.settings.restoring).collect()
+    }
+
+    #[test]
+    fn a_restore_that_was_killed_while_finishing_is_completed_by_the_same_backup_only() {
+        let (storage, file) = (Embedded::in_memory().unwrap(), backup(Timestamp(5)));
+        let (frames, time) = open(&file[..]).unwrap();
+        let (clock, options) = (Clock::system(), Options { accept_clock: true, ..Options::default() });
+        load(&storage, frames, time, time, options).unwrap();
+        finish(&storage, &storage.snapshot().unwrap().all_shards().unwrap()[0]).unwrap();
+
+        let another = restore(&storage, &clock, &backup(Timestamp(6))[..], options);
+        assert_eq!(another.unwrap_err().reason(), "STORE_NOT_EMPTY");
+        assert_eq!(marks(&storage), [false, true]);
+        restore(&storage, &clock, &file[..], options).unwrap();
+        assert_eq!(marks(&storage), [false, false]);
+    }
+
+    #[test]
+    fn every_cut_and_every_flipped_bit_is_refused() {
+        let file = backup(Timestamp(5));
+        assert_eq!(inspect(&file[..], Timestamp(9)).unwrap().container_count, 2);
+        for place in 0..file.len() {
+            assert!(inspect(&file[..place], Timestamp(9)).is_err());
+            for bit in 0..8 {
+                let mut flipped = file.clone();
+                flipped[place] ^= 1 << bit;
+                assert!(inspect(&flipped[..], Timestamp(9)).is_err());
+            }
+        }
+    }
+}
