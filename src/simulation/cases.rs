@@ -1,6 +1,6 @@
 //! Corners that a random run hardly ever reaches, each scripted on the same disk and clock.
 
-use std::pin::pin;
+use std::{pin::pin, sync::Arc, time::Instant};
 
 use futures_util::FutureExt;
 
@@ -8,11 +8,12 @@ use super::{
     clock::{Clock, HOUR, SECOND},
     disk::Disk,
     request::{Answer, Edit, Key, Options, Request, Value, Verb, name, partition_key},
+    tasks::{Call, Tasks},
 };
 use crate::{
     model::{Action, Body, Document, ItemKey, PartitionKeyPath, Result, limits},
     storage::Lane,
-    store::{Step, Store},
+    store::{Step, Store, Ticket},
 };
 
 struct Rig {
@@ -134,4 +135,68 @@ fn a_refused_renewal_stays_refused_after_a_power_cut() {
     rig.clock.step(-HOUR);
     rig.store = Store::open(rig.disk.boot(), rig.clock.manual.clone().into(), true).unwrap();
     assert_eq!(rig.send(edit(Verb::Touch(None))).unwrap_err().reason(), "ITEM_NOT_FOUND");
+}
+
+#[test]
+fn one_event_wakes_one_of_many_waiting_pulls() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let (_entered, mut rig, mut tasks) = (runtime.enter(), Rig::new(0), Tasks::default());
+    rig.send(Request::Subscribe { queue: 0, from_oldest: false, max_age: None }).unwrap();
+    rig.send(upsert(0)).unwrap();
+    let pull = Request::Pull { queue: 0, max_count: 1, lease: HOUR, wait: HOUR };
+    for _ in 0..20 {
+        tasks
+            .spawn(Call::new(0, pull.clone(), &rig.clock), pull.clone().send(rig.store.clone(), name(0)).boxed_local());
+    }
+    assert!(tasks.poll(0).is_empty());
+    rig.step();
+    assert!(tasks.poll(0).is_empty());
+
+    // Moving a manual clock wakes all that sleeps on it.
+    rig.clock.advance(SECOND);
+    assert!(tasks.poll(0).is_empty());
+    rig.step();
+    assert_eq!((rig.expiration_count(), tasks.woken_count()), (1, 1));
+    tasks.poll(0);
+    rig.step();
+    assert_eq!(tasks.poll(0).len(), 1);
+}
+
+#[test]
+fn a_write_whose_deadline_has_passed_is_not_applied_though_its_caller_still_waits() {
+    let rig = Rig::new(0);
+    let late = rig.store.with(Arc::new(Ticket::new(Some(Instant::now()), None)));
+    assert_eq!(rig.call(upsert(0).send(late, name(0))).unwrap_err().reason(), "DEADLINE_EXCEEDED");
+    assert_eq!(rig.send(Request::Get(Key { partition: 0, id: 0 })).unwrap_err().reason(), "ITEM_NOT_FOUND");
+}
+
+#[test]
+fn a_long_patch_waits_in_the_slow_lane_and_holds_up_no_other_container() {
+    let rig = Rig::new(0);
+    let options = Options { rate: 0, key_only: false, retention: HOUR };
+    rig.call(Request::Create { default: None, options }.send(rig.store.clone(), name(1))).unwrap();
+    let json = format!(r#"{{"id":"0000","part":0,"number":0,"pad":"{}"}}"#, "x".repeat(1 << 20));
+    let large = Document::parse(&json, &PartitionKeyPath::new("/part").unwrap()).unwrap();
+    rig.call(rig.store.write(&name(0), Action::Create(large).into())).unwrap();
+
+    let increment = || Request::Write(Edit { key: Key { partition: 0, id: 0 }, verb: Verb::Increment, etag: None });
+    let calls = [(upsert(1), 0), (increment(), 0), (increment(), 0), (upsert(0), 1)];
+    let mut calls = calls.map(|(request, container)| request.send(rig.store.clone(), name(container)).boxed_local());
+    assert!(calls.iter_mut().all(|call| call.now_or_never().is_none()));
+    rig.store.actor().decide(Lane::Fast).unwrap().commit();
+    let [slow @ .., other] = &mut calls;
+    assert!(other.now_or_never().is_some() && slow.iter_mut().all(|call| call.now_or_never().is_none()));
+
+    // The turn that was dropped has left no trace, so each increment counts once.
+    (0..2).for_each(|_| rig.step());
+    let Some(Ok(Answer::Items(items, _))) = (&mut slow[2]).now_or_never() else { panic!("it was not answered") };
+    assert!(items[0].as_ref().unwrap().body.text().unwrap().contains(r#""number":2,"#));
+}
+
+fn upsert(id: u16) -> Request {
+    Request::Write(Edit {
+        key: Key { partition: 0, id },
+        verb: Verb::Upsert(Value { number: 0, ttl: None }),
+        etag: None,
+    })
 }

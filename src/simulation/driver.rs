@@ -138,10 +138,8 @@ impl Driver {
         let unmetered = self.models[container].as_ref().is_some_and(Model::is_serverless);
         // Its charges would fall on the budget long before the model heard of them.
         let request = if matches!(request, Request::Count) && !unmetered { Request::Stats } else { request };
-        let Clock { now: start, monotonic, jumps, .. } = self.clock;
         let future = request.clone().send(self.store.clone(), self.names[container].clone()).boxed_local();
-        self.tasks
-            .spawn(Call { container, request, start, monotonic, jumps, unmetered, waited: false, overruns: 0 }, future);
+        self.tasks.spawn(Call { unmetered, ..Call::new(container, request, &self.clock) }, future);
         self.poll();
     }
 

@@ -10,7 +10,10 @@ use std::{
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
-use super::request::{Answer, Request};
+use super::{
+    clock::Clock,
+    request::{Answer, Request},
+};
 use crate::model::Result;
 
 #[derive(Clone, Debug)]
@@ -26,6 +29,13 @@ pub struct Call {
     pub waited: bool,
     /// How often a long poll has gone on after the end of its wait.
     pub overruns: usize,
+}
+
+impl Call {
+    pub fn new(container: usize, request: Request, clock: &Clock) -> Self {
+        let Clock { now: start, monotonic, jumps, .. } = *clock;
+        Self { container, request, start, monotonic, jumps, unmetered: false, waited: false, overruns: 0 }
+    }
 }
 
 struct Task {
@@ -61,6 +71,10 @@ impl Tasks {
     pub fn abandon(&mut self, index: usize) -> Option<Call> {
         let id = *self.pending.keys().nth(index)?;
         self.pending.remove(&id).map(|task| task.call)
+    }
+
+    pub fn woken_count(&self) -> usize {
+        self.woken.lock().len()
     }
 
     pub fn calls(&mut self) -> impl Iterator<Item = &mut Call> {

@@ -28,6 +28,7 @@ use crate::{
 };
 
 /// What one step does at most, shared evenly among its shards. Each still gets one command.
+/// Larger steps would make bulk writes a little faster, and every other shard wait longer behind them.
 const STEP: Share = Share { commands: usize::MAX, weight: 1024, purge: 512, bytes: 4 << 20, lane: Lane::Fast };
 /// A step that has been deciding for this long, as on a slow disk, takes no further shard.
 const LONGEST_DECISION: Duration = Duration::from_millis(10);

@@ -167,22 +167,22 @@ test("the editor keeps every digit, under each type of partition key", async (co
   const server = await serve(context);
   await server.create({ partitionKeyPath: "/to/key" });
   const keys = ["1", 1, 0.9999999999999999, false, null];
-  const json = (place, more = "") =>
-    `{"id":"i${place}","to":{"key":${JSON.stringify(keys[place])}},"n":9007199254740993,"x":1.0${more}`;
-  for (const place of keys.keys()) await server.write(`${json(place)}}`);
+  const json = (index, more = "") =>
+    `{"id":"i${index}","to":{"key":${JSON.stringify(keys[index])}},"n":9007199254740993,"x":1.0${more}`;
+  for (const index of keys.keys()) await server.write(`${json(index)}}`);
   const page = await visit(context, browser, server.address, ITEMS);
 
-  for (const [place, partitionKey] of keys.entries()) {
-    await open(page, `i${place}`);
+  for (const [index, partitionKey] of keys.entries()) {
+    await open(page, `i${index}`);
     await text(page).fill((await text(page).inputValue()).replace("1.0,", '1.0,"more":1e2,'));
     await press(page, "Format");
     await text(page).press("Control+s");
     await page.locator("[data-unsaved]").waitFor({ state: "detached" });
-    const { item } = await server.call("ItemService/GetItem", { container: "c", id: `i${place}`, partitionKey });
-    assert.ok(item.json.startsWith(json(place, ',"more":1e2,')), item.json);
+    const { item } = await server.call("ItemService/GetItem", { container: "c", id: `i${index}`, partitionKey });
+    assert.ok(item.json.startsWith(json(index, ',"more":1e2,')), item.json);
     await press(editor(page), "Delete");
     await press(dialog(page), "Delete");
-    await becomes(async () => (await timers(page)()).length, keys.length - place - 1);
+    await becomes(async () => (await timers(page)()).length, keys.length - index - 1);
   }
 });
 

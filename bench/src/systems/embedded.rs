@@ -46,7 +46,7 @@ async fn measure(trial: &mut Trial<'_>, node: &mut Node) -> Result<()> {
     let mut client = Client::connect(&[node.address]).await?.create_container(RESIDENT).await?;
     let per_second = trial.load(&client).await?;
     trial.record(Metric::Load, per_second);
-    trial.settle(&node.process).await?;
+    trial.quiesce(&node.process).await?;
 
     trial.idle(&node.process).await?;
     trial.common_rows(&client).await?;

@@ -38,7 +38,7 @@ pub async fn run(trial: Trial<'_>) -> Result<()> {
     let mut trial = Trial { items: resident(trial.items), ..trial };
     let rows = async {
         trial.load(&etcd).await?;
-        trial.settle(&server).await?;
+        trial.quiesce(&server).await?;
         trial.common_rows(&etcd).await
     };
     rows.await.with_context(|| server.log_tail())

@@ -40,7 +40,7 @@ pub async fn run(mut trial: Trial<'_>) -> Result<()> {
     let rows = async {
         let per_second = trial.load(&mongodb).await?;
         trial.record(Metric::Load, per_second);
-        trial.settle(&server).await?;
+        trial.quiesce(&server).await?;
         trial.common_rows(&mongodb).await?;
         trial.memory(&server)
     };

@@ -38,7 +38,7 @@ pub async fn run(mut trial: Trial<'_>) -> Result<()> {
     let rows = async {
         let per_second = trial.load(&valkey).await?;
         trial.record(Metric::Load, per_second);
-        trial.settle(&server).await?;
+        trial.quiesce(&server).await?;
         trial.common_rows(&valkey).await?;
         trial.bulk(&valkey).await?;
         trial.memory(&server)

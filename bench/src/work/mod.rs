@@ -90,7 +90,7 @@ impl Trial<'_> {
     }
 
     /// Lets a server finish what earlier work left behind, such as compaction, within a limit.
-    pub async fn settle(&self, server: &Process) -> Result<()> {
+    pub async fn quiesce(&self, server: &Process) -> Result<()> {
         let start = Instant::now();
         while server.cpu_percent(SETTLE_WINDOW).await? > SETTLED_CPU_PERCENT {
             if start.elapsed() > SETTLE_LIMIT {

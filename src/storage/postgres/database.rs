@@ -117,7 +117,7 @@ impl Database {
         connect(last).or_else(|failure| {
             let mut others = (1..count).map(|step| (last + step) % count);
             let (host, connection) = others.find_map(|host| Some((host, connect(host).ok()?))).ok_or(failure)?;
-            tracing::info!(place = host + 1, "another host in the URL is the primary");
+            tracing::info!(number = host + 1, "another host in the URL is the primary");
             let mut route = self.route.lock();
             route.host = host;
             std::mem::take(&mut route.abandoned).cancel();

@@ -31,18 +31,18 @@ pub fn parse(url: &str) -> Result<Vec<Config>> {
     {
         return Err(misconfigured("it must name a host, and as many ports and addresses as hosts"));
     }
-    Ok((0..count).map(|place| one_host(&config, place)).collect())
+    Ok((0..count).map(|index| one_host(&config, index)).collect())
 }
 
 /// The driver can try several hosts, but waits for ever on one that accepts and then says nothing.
-fn one_host(all: &Config, place: usize) -> Config {
+fn one_host(all: &Config, index: usize) -> Config {
     let mut one = Config::new();
-    all.get_hosts().get(place).map(|host| match host {
+    all.get_hosts().get(index).map(|host| match host {
         Host::Tcp(name) => one.host(name),
         Host::Unix(path) => one.host_path(path),
     });
-    all.get_hostaddrs().get(place).map(|address| one.hostaddr(*address));
-    all.get_ports().get(place).or(all.get_ports().first()).map(|port| one.port(*port));
+    all.get_hostaddrs().get(index).map(|address| one.hostaddr(*address));
+    all.get_ports().get(index).or(all.get_ports().first()).map(|port| one.port(*port));
     all.get_user().map(|user| one.user(user));
     all.get_password().map(|password| one.password(password));
     all.get_dbname().map(|name| one.dbname(name));

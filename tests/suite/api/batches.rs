@@ -81,3 +81,24 @@ async fn its_limits_are_kept_before_any_commit() {
     batch(&node, "a", vec![upsert(1 << 20); 2]).await.unwrap();
     batch(&node, "a", vec![by_id(Get, "a"); 3]).await.unwrap();
 }
+
+/// The recipe is taken from the docs, so that they cannot go wrong unnoticed.
+#[tokio::test]
+async fn the_documented_retry_increments_once_however_often_it_is_sent() {
+    let recipe = include_str!("../../../docs/errors.md").split("```json").nth(1).unwrap().split("```").next().unwrap();
+    let pool = prost_reflect::DescriptorPool::decode(DESCRIPTORS).unwrap();
+    let descriptor = pool.get_message_by_name("lapsedb.v1.ExecuteBatchRequest").unwrap();
+    let message =
+        prost_reflect::DynamicMessage::deserialize(descriptor, &mut serde_json::Deserializer::from_str(recipe));
+    let request: ExecuteBatchRequest = message.unwrap().transcode_to().unwrap();
+
+    let node = Node::start().await;
+    let counters = node.on(&request.container);
+    counters.create_container_with(partitioned("/page")).await.unwrap();
+    counters.create(r#"{"id":"views","page":"page-7","count":0}"#).await.unwrap();
+    let attempts =
+        futures_util::future::join_all((0..5).map(async |_| node.items().execute_batch(request.clone()).await));
+    let refusals: Vec<_> = attempts.await.into_iter().filter_map(Result::err).map(|status| status.code()).collect();
+    assert_eq!(refusals, [Code::AlreadyExists; 4]);
+    assert_eq!(query(&counters, "SELECT VALUE c.count FROM c").await.unwrap().rows, ["1"]);
+}

@@ -224,3 +224,24 @@ async fn a_list_passes_over_a_large_purge_backlog() {
     assert_eq!(node.list().await.iter().map(|item| &*item.id).collect::<Vec<_>>(), ["00000", "11999"]);
     assert!(node.stats().await.pending_purge_count > Some(11_000));
 }
+
+#[tokio::test]
+async fn a_touch_keeps_the_body_in_every_order_of_operations() {
+    use OperationType::{Get, Patch, Touch, Upsert};
+    let node = Node::with_default(Some(10)).await;
+    node.create(r#"{"id":"a","n":0}"#).await.unwrap();
+    node.touch("a", None).await.unwrap();
+    let increment = || Operation { patch: vec![change(PatchOperationType::Increment, "/n", "1")], ..by_id(Patch, "a") };
+    let operations = vec![by_id(Touch, "a"), by_id(Get, "a"), increment(), by_id(Touch, "a")];
+    let results = batch(&node, "a", operations).await.unwrap().results;
+    assert!(results[1].item.as_ref().unwrap().json.starts_with(r#"{"id":"a","n":0,"#));
+    batch(&node, "b", vec![whole(Upsert, r#"{"id":"b","n":5}"#), by_id(Touch, "b")]).await.unwrap();
+    node.touch("a", None).await.unwrap();
+
+    let node = node.restart().await;
+    node.advance(10_000);
+    let mut bodies: Vec<_> =
+        node.log().await.into_iter().map(|event| event.item.unwrap().json[..16].to_owned()).collect();
+    bodies.sort();
+    assert_eq!(bodies, [r#"{"id":"a","n":1,"#, r#"{"id":"b","n":5,"#]);
+}

@@ -273,7 +273,7 @@ async fn unacknowledged_events_and_only_those_outlive_retention() {
     let pulled = worker.pull(8).await;
     worker.acknowledge(ack_ids(&pulled[1..])).await.unwrap();
     node.advance(1_000_000);
-    eventually("the sweep", async || (stored_events(&node).await == 3).then_some(())).await;
+    eventually("events to be deleted", async || (stored_events(&node).await == 3).then_some(())).await;
     assert_eq!(node.log().await, []);
     let described = worker.describe().await;
     assert_eq!((described.backlog_count, described.oldest_event_age), (Some(3), seconds(1000)));
@@ -319,7 +319,7 @@ async fn a_backlog_is_deleted_only_by_force() {
     refused(node.delete_container(false).await, Code::FailedPrecondition, "CONTAINER_NOT_EMPTY");
     node.advance(100_000);
     worker.delete(true).await.unwrap();
-    eventually("the sweep", async || (stored_events(&node).await == 0).then_some(())).await;
+    eventually("events to be deleted", async || (stored_events(&node).await == 0).then_some(())).await;
 
     let again = Worker::subscribe(&node, "s", Default::default()).await.unwrap();
     refused(again.acknowledge(ack_ids(&pulled)).await, Code::InvalidArgument, "FOREIGN_ACK_ID");

@@ -45,8 +45,8 @@ async fn a_watch_starts_from_now_the_oldest_or_a_cursor() {
     let log = node.log().await;
     assert_eq!((ids(&log), log.iter().map(|event| event.sequence).collect()), (vec!["a", "b", "c"], vec![1, 2, 3]));
     let node = node.restart().await;
-    for (place, cursor) in [&beginning, &log[0].cursor, &log[1].cursor].into_iter().enumerate() {
-        assert_eq!(node.watch(after(cursor)).await.unwrap().take(3 - place).await, log[place..]);
+    for (index, cursor) in [&beginning, &log[0].cursor, &log[1].cursor].into_iter().enumerate() {
+        assert_eq!(node.watch(after(cursor)).await.unwrap().take(3 - index).await, log[index..]);
     }
 }
 

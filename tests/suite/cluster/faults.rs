@@ -211,8 +211,8 @@ async fn nothing_is_lost_repeated_or_revived_by_a_kill_a_freeze_a_restart_or_a_f
     let times = log.iter().map(|each| (millis(each.item.as_ref().unwrap().expire_time), millis(each.record_time)));
     let lags = times.filter(|(deadline, _)| *deadline < database_was_up_until).map(|(deadline, time)| time - deadline);
     let lag = lags.max().unwrap();
-    let doubtful = fates.values().filter(|fate| **fate == Fate::Doubtful).count();
-    println!("{} items, {doubtful} in doubt, {} expirations, longest takeover {lag} ms", fates.len(), log.len());
+    let uncertain = fates.values().filter(|fate| **fate == Fate::Doubtful).count();
+    println!("{} items, {uncertain} uncertain, {} expirations, longest takeover {lag} ms", fates.len(), log.len());
     assert!(lag <= TAKEOVER_MILLIS, "an expiry waited {lag} ms for another node to take over");
 }
 

@@ -30,7 +30,7 @@ async fn nodes<const COUNT: usize>(url: &str) -> ([Process; COUNT], [Client; COU
     for process in &mut processes {
         clients.push(Client::new(&format!("http://{}", process.address("grpc").await)));
     }
-    (processes, std::array::from_fn(|place| clients[place].clone()))
+    (processes, std::array::from_fn(|index| clients[index].clone()))
 }
 
 /// Asserts that a node refuses to start, and returns all that it said.

@@ -117,11 +117,11 @@ async fn nodes_share_one_budget_for_writes_and_for_reads() {
             spent
         };
         let spent: f64 = join_all(clients.iter().map(spend)).await.into_iter().sum();
-        // A bucket starts with a second's worth, and reads overdraw it by what they have not settled.
+        // A bucket starts with a second's worth, and reads overdraw it by what has not been billed.
         let earned = RATE * (start.elapsed().as_secs_f64() + 1.0);
         println!("{container}: spent {spent:.0} of {earned:.0}");
         assert!((RATE..earned + 2.0 * RATE).contains(&spent), "{container} spent {spent} of {earned}");
-        eventually("every node to settle", async || {
+        eventually("every node's reads to be billed", async || {
             (clients[1].stats().await.user_request_units? >= spent).then_some(())
         })
         .await;

@@ -1,5 +1,7 @@
 //! The contract of [`Storage`], checked on every backend.
 
+mod embedded;
+
 use std::sync::Arc;
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
