@@ -13,11 +13,12 @@ use super::{
     connection::{Connection, call},
     draft::{Draft, unless_interrupted},
     exit::Exit,
-    output::{BYTES, COUNT, Object, Output, counted, progress},
+    output::{BYTES, COUNT, Object, Output, counted, note, progress},
     serve::Location,
 };
 use crate::{
     clock::Clock,
+    model::{ItemKey, Name, quote},
     proto::BackupRequest,
     store::restore::{self, Contents, Options},
 };
@@ -114,7 +115,11 @@ impl Restore {
 }
 
 fn inspect(file: &File) -> Result<Contents> {
-    Ok(restore::inspect(from_the_start("Checking", file)?, SystemTime::now().into())?)
+    let damaged = |container: &Name, key: &ItemKey| {
+        let (id, container) = (quote(key.id()), quote(container));
+        note(&format!("the item {id} in the container {container} is damaged, so the backup lacks its JSON"));
+    };
+    Ok(restore::inspect(from_the_start("Checking", file)?, SystemTime::now().into(), damaged)?)
 }
 
 fn from_the_start(doing: &'static str, mut file: &File) -> Result<impl Read> {
@@ -128,7 +133,7 @@ fn time(contents: Contents) -> String {
 }
 
 fn summarize(output: Output, verb: &str, contents: Contents) -> Result<()> {
-    let Contents { container_count, item_count, event_count, due_count, .. } = contents;
+    let Contents { container_count, item_count, event_count, due_count, damaged_count, .. } = contents;
     let mut sentence = format!(
         "{verb} {}, {} and {}, as of {}.",
         counted(container_count, "container"),
@@ -139,11 +144,15 @@ fn summarize(output: Output, verb: &str, contents: Contents) -> Result<()> {
     if due_count > 0 {
         sentence += &format!(" Due since then: {}.", counted(due_count, "item"));
     }
+    if damaged_count > 0 {
+        sentence += &format!(" Damaged: {}.", counted(damaged_count, "item"));
+    }
     let json = Object::default()
         .with("time", time(contents))
         .with("container_count", container_count)
         .with("item_count", item_count)
         .with("expiration_count", event_count)
-        .with("due_count", due_count);
+        .with("due_count", due_count)
+        .with("damaged_count", damaged_count);
     output.summary(sentence, json)
 }

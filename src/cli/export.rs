@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 
 use super::{
     connection::Connection,
+    damage::Damage,
     draft::{Draft, unless_interrupted},
     item,
     output::{self, COUNT, Object, Output, counted, progress},
@@ -23,6 +24,8 @@ pub struct Arguments {
     file: PathBuf,
     #[command(flatten)]
     partition: Partition,
+    #[command(flatten)]
+    damage: Damage,
     /// Replace the file if it exists
     #[arg(long)]
     force: bool,
@@ -30,30 +33,42 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn run(self, connection: &Connection, output: Output) -> Result<()> {
-        if self.file.as_os_str() != "-" {
+        let Self { container, file, partition, mut damage, force } = self;
+        if file.as_os_str() != "-" {
             let count = unless_interrupted(async {
-                let mut draft = Draft::new(&self.file, self.force)?;
-                let count = self.export(connection, |bytes| draft.write(bytes)).await.context("no file was saved")?;
+                let mut draft = Draft::new(&file, force)?;
+                let count = export(connection, container, partition, &mut damage, |bytes| draft.write(bytes)).await;
+                let count = count.context("no file was saved")?;
                 draft.finish().map(|()| count)
             });
             let count = count.await?;
-            output.summary(format!("Exported {}.", counted(count, "item")), Object::default().with("item_count", count))
+            output.summary(
+                format!("Exported {}.", counted(count, "item")),
+                Object::default().with("item_count", count),
+            )?;
         } else if io::stdout().is_terminal() {
             let print = |items: Vec<crate::proto::Item>| output::lines(items.iter().map(|item| &item.json));
-            item::list(connection, self.container, self.partition, None, print).await
+            item::list(connection, container, partition, None, &mut damage, print).await?;
         } else {
-            self.export(connection, output::write).await.map(drop)
+            export(connection, container, partition, &mut damage, output::write).await?;
         }
+        damage.finish()
     }
+}
 
-    /// Writes the items byte for byte, and counts them.
-    async fn export(self, connection: &Connection, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<u64> {
-        let bar = progress("Exporting", COUNT, None)?.with_message("items");
-        item::list(connection, self.container, self.partition, None, |items| {
-            bar.inc(items.len() as u64);
-            write(items.iter().flat_map(|item| [&item.json, "\n"]).collect::<String>().as_bytes())
-        })
-        .await?;
-        Ok(bar.position())
-    }
+/// Writes the items byte for byte, and counts them.
+async fn export(
+    connection: &Connection,
+    container: String,
+    partition: Partition,
+    damage: &mut Damage,
+    mut write: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<u64> {
+    let bar = progress("Exporting", COUNT, None)?.with_message("items");
+    item::list(connection, container, partition, None, damage, |items| {
+        bar.inc(items.len() as u64);
+        write(items.iter().flat_map(|item| [&item.json, "\n"]).collect::<String>().as_bytes())
+    })
+    .await?;
+    Ok(bar.position())
 }

@@ -7,6 +7,7 @@ use clap::builder::NonEmptyStringValueParser;
 
 use super::{
     connection::{Connection, call},
+    damage::Damage,
     exit::Exit,
     output::{self, Object, Output, Show},
     values::{self, Partition},
@@ -79,6 +80,8 @@ enum Command {
         /// Stop after this many
         #[arg(long, value_name = "COUNT")]
         limit: Option<usize>,
+        #[command(flatten)]
+        damage: Damage,
     },
 }
 
@@ -135,12 +138,13 @@ impl Arguments {
                 call!(connection.items.delete_item(request))?;
                 return output.remark(&format!("Deleted the item {}.", request.id));
             }
-            Command::List { container, partition, limit } => {
-                return list(connection, container, partition, limit, |items| match self.envelope {
+            Command::List { container, partition, limit, mut damage } => {
+                list(connection, container, partition, limit, &mut damage, |items| match self.envelope {
                     true => output::lines(items.iter().map(|item| envelope(Object::default(), item).end())),
                     false => output.many(&items.into_iter().map(Abridged).collect::<Vec<_>>()),
                 })
-                .await;
+                .await?;
+                return damage.finish();
             }
         };
         let item = item.unwrap_or_default();
@@ -154,15 +158,22 @@ pub async fn list(
     container: String,
     partition: Partition,
     limit: Option<usize>,
+    damage: &mut Damage,
     mut take: impl FnMut(Vec<Item>) -> Result<()>,
 ) -> Result<()> {
     let (connection, mut left) = (connection.patient(), limit.unwrap_or(usize::MAX));
-    let mut request = ListItemsRequest { container, partition_key: partition.key(), ..Default::default() };
+    let mut request = ListItemsRequest {
+        container,
+        partition_key: partition.key(),
+        skip_damaged: damage.skip_damaged,
+        ..Default::default()
+    };
     while left > 0 {
         request.page_size = left.min(1000) as i32;
         let page = call!(connection.items.list_items(request))?;
         left = if page.next_page_token.is_empty() { 0 } else { left.saturating_sub(page.items.len()) };
         request.page_token = page.next_page_token;
+        damage.note(page.damage);
         take(page.items)?;
     }
     Ok(())

@@ -7,6 +7,7 @@
 mod backup;
 mod connection;
 mod container;
+mod damage;
 mod draft;
 mod exit;
 mod export;

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 
 use super::{
     connection::{Connection, call},
+    damage::Damage,
     output::{self, Output},
     values::Partition,
 };
@@ -25,6 +26,8 @@ pub struct Arguments {
     param_json: Vec<QueryParameter>,
     #[command(flatten)]
     partition: Partition,
+    #[command(flatten)]
+    damage: Damage,
 }
 
 fn json_parameter(text: &str) -> Result<QueryParameter> {
@@ -37,7 +40,7 @@ fn text_parameter(text: &str) -> Result<QueryParameter> {
 }
 
 impl Arguments {
-    pub async fn run(self, connection: &Connection, output: Output) -> Result<()> {
+    pub async fn run(mut self, connection: &Connection, output: Output) -> Result<()> {
         let connection = connection.patient();
         let mut request = QueryItemsRequest {
             container: self.container,
@@ -46,6 +49,7 @@ impl Arguments {
             partition_key: self.partition.key(),
             page_size: 1000,
             page_token: String::new(),
+            skip_damaged: self.damage.skip_damaged,
         };
         loop {
             let page = call!(connection.items.query_items(request))?;
@@ -57,9 +61,10 @@ impl Arguments {
                 }
                 None => output::lines(&page.rows)?,
             }
+            self.damage.note(page.damage);
             request.page_token = page.next_page_token;
             if request.page_token.is_empty() {
-                return Ok(());
+                return self.damage.finish();
             }
         }
     }

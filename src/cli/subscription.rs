@@ -165,7 +165,7 @@ impl Show for Delivery {
             ("ack id", self.ack_id.clone()),
             ("attempt", self.attempt.to_string()),
             ("expired", output::time(item.and_then(|item| item.expire_time)).unwrap_or_default()),
-            ("item", output::abridged(&item.map(watch::describe).unwrap_or_default())),
+            ("item", output::abridged(&self.expiration.as_ref().map(watch::describe).unwrap_or_default())),
         ]
     }
 }

@@ -101,16 +101,18 @@ fn line(expiration: &Expiration, output: Output) -> String {
     match (output, &expiration.item) {
         (Output::Tables, Some(item)) => {
             let time = output::time(item.expire_time).unwrap_or_default();
-            format!("{time:24}  {}  {}", expiration.cursor, describe(item))
+            format!("{time:24}  {}  {}", expiration.cursor, describe(expiration))
         }
         _ => with_expiration(Object::default(), expiration).end(),
     }
 }
 
 /// An expired item for people; its key, if that is all there is.
-pub fn describe(item: &Item) -> String {
+pub fn describe(expiration: &Expiration) -> String {
+    let Some(item) = &expiration.item else { return String::new() };
     if item.json.is_empty() {
-        format!("{} in partition {}", item.id, output::partition_key(item.partition_key.as_ref()))
+        let remark = if expiration.damaged { " (its JSON is damaged)" } else { "" };
+        format!("{} in partition {}{remark}", item.id, output::partition_key(item.partition_key.as_ref()))
     } else {
         item::without_system_properties(item)
     }
@@ -121,5 +123,6 @@ pub fn with_expiration(object: Object, expiration: &Expiration) -> Object {
         .with("sequence", expiration.sequence)
         .with("cursor", &expiration.cursor)
         .with("record_time", output::time(expiration.record_time));
+    let object = if expiration.damaged { object.with("damaged", true) } else { object };
     expiration.item.iter().fold(object, item::envelope)
 }

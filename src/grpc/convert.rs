@@ -5,7 +5,7 @@ use std::time::Duration;
 use prost_types::value::Kind;
 
 use crate::{
-    model::{Address, DeadlineSource, Expiration, Item, PartitionKey, Result, Settings, Timestamp, Ttl},
+    model::{Address, Damage, DeadlineSource, Expiration, Item, PartitionKey, Result, Settings, Timestamp, Ttl},
     proto,
 };
 
@@ -74,10 +74,16 @@ pub fn item(item: Item) -> Result<proto::Item> {
     })
 }
 
+pub fn damage(damage: Damage) -> Result<Option<proto::Damage>> {
+    let items = damage.items.into_iter().map(item).collect::<Result<_>>()?;
+    Ok((damage.count > 0).then(|| proto::Damage { count: damage.count.cast_signed(), items }))
+}
+
 pub fn expiration(expiration: Expiration) -> Result<proto::Expiration> {
     Ok(proto::Expiration {
         sequence: expiration.cursor.sequence,
         cursor: expiration.cursor.to_string(),
+        damaged: expiration.is_damaged,
         item: Some(item(expiration.item)?),
         record_time: Some(timestamp(expiration.record_time)),
     })

@@ -103,9 +103,10 @@ pub fn bulk_write(
 pub async fn list_items(call: Call, request: ListItemsRequest) -> Result<ListItemsResponse> {
     let (reader, page) =
         (call.reader(&request.container)?, PageRequest { size: request.page_size, token: request.page_token });
-    let page = reader.list(read_partition_key(request.partition_key)?, page).await?;
+    let page = reader.list(read_partition_key(request.partition_key)?, page, request.skip_damaged).await?;
     Ok(ListItemsResponse {
         items: page.contents.into_iter().map(convert::item).collect::<Result<_>>()?,
+        damage: convert::damage(page.damage)?,
         next_page_token: page.next_token,
         request_charge: page.charge.rounded(),
     })
@@ -115,9 +116,12 @@ pub async fn query_items(call: Call, request: QueryItemsRequest) -> Result<Query
     let (reader, page) =
         (call.reader(&request.container)?, PageRequest { size: request.page_size, token: request.page_token });
     let parameters = request.parameters.into_iter().map(|each| (each.name, each.json)).collect();
-    let page = reader.query(request.query, parameters, read_partition_key(request.partition_key)?, page).await?;
+    let page = reader
+        .query(request.query, parameters, read_partition_key(request.partition_key)?, page, request.skip_damaged)
+        .await?;
     Ok(QueryItemsResponse {
         rows: page.contents,
+        damage: convert::damage(page.damage)?,
         next_page_token: page.next_token,
         request_charge: page.charge.rounded(),
     })

@@ -21,6 +21,11 @@ use super::{
 pub struct Body(pub Bytes);
 
 impl Body {
+    /// `None` unless it has the length that its header states. A body that was lost is stored as empty.
+    pub fn of_length(self, bytes: u32) -> Option<Self> {
+        (self.0.len() == bytes as usize).then_some(self)
+    }
+
     pub fn text(&self) -> Result<&str> {
         std::str::from_utf8(&self.0).map_err(Error::damaged)
     }

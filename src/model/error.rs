@@ -17,7 +17,17 @@ struct Details {
     message: String,
     metadata: Vec<(&'static str, String)>,
     retry_delay: Option<Duration>,
-    is_slow_path: bool,
+    scope: Scope,
+}
+
+/// What an error of the server's own affects.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Scope {
+    /// All the work that met it.
+    Any,
+    OneItem,
+    /// Nothing: the work is to be done again by a thread that may be held up.
+    SlowPath,
 }
 
 impl Error {
@@ -27,7 +37,7 @@ impl Error {
             message: message.into(),
             metadata: Vec::new(),
             retry_delay: None,
-            is_slow_path: false,
+            scope: Scope::Any,
         }))
     }
 
@@ -64,18 +74,29 @@ impl Error {
     /// Tells a thread that must not be held up to pass the work to one that may be. No user sees it.
     pub(crate) fn slow_path() -> Self {
         let mut error = Self::new(Reason::InternalError, "the work belongs on the slow path");
-        error.0.is_slow_path = true;
+        error.0.scope = Scope::SlowPath;
         error
     }
 
     pub(crate) fn is_slow_path(&self) -> bool {
-        self.0.is_slow_path
+        self.0.scope == Scope::SlowPath
     }
 
     /// Only for stored data that fails a checksum, is missing, or contradicts itself.
     pub fn damaged(cause: impl fmt::Display) -> Self {
         let message = format!("stored data is damaged ({cause}); restore from a backup");
         Self::new(Reason::DataDamaged, message)
+    }
+
+    pub fn item_damaged(id: &str) -> Self {
+        let message = format!(
+            "the stored JSON of the item {} is damaged; overwrite it, delete it or restore a backup, \
+             or list and query with skip_damaged",
+            quote(id)
+        );
+        let mut error = Self::new(Reason::DataDamaged, message).with("id", id);
+        error.0.scope = Scope::OneItem;
+        error
     }
 
     pub fn item_not_found() -> Self {
@@ -145,7 +166,8 @@ impl Error {
 
     /// Whether storage failed, as opposed to one request being refused.
     pub fn is_fault(&self) -> bool {
-        matches!(self.kind(), Kind::Unavailable | Kind::Uncertain | Kind::Internal | Kind::DataLoss)
+        self.0.scope != Scope::OneItem
+            && matches!(self.kind(), Kind::Unavailable | Kind::Uncertain | Kind::Internal | Kind::DataLoss)
     }
 }
 

@@ -69,6 +69,24 @@ pub enum DeadlineSource {
     ItemTtl,
 }
 
+/// The damaged items that a page passed over.
+#[derive(Debug, Default)]
+pub struct Damage {
+    pub count: u64,
+    /// The first few, without bodies.
+    pub items: Vec<Item>,
+}
+
+impl Damage {
+    /// Few enough that, with the longest keys, they fit beside a full page.
+    const LISTED: usize = 10;
+
+    pub fn add(&mut self, item: Item) {
+        self.count += 1;
+        self.items.extend((self.items.len() < Self::LISTED).then_some(item));
+    }
+}
+
 /// An item as callers see it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Item {
@@ -100,5 +118,7 @@ impl Item {
 pub struct Expiration {
     pub cursor: Cursor,
     pub item: Item,
+    /// The item's body cannot be read, and so is empty.
+    pub is_damaged: bool,
     pub record_time: Timestamp,
 }

@@ -28,7 +28,7 @@ pub use budget::{Budget, RequestUnits, Throughput};
 pub use document::{Body, Document};
 pub use epoch::{AckId, Cursor, Epoch, Epochs, Revision, Sequence};
 pub use error::{Error, Result, quote};
-pub use item::{DeadlineSource, Event, Expiration, Header, Item};
+pub use item::{Damage, DeadlineSource, Event, Expiration, Header, Item};
 pub use key::{Address, ItemKey, Name, PartitionKey, PartitionKeyPath};
 pub use operation::{Action, Operation, Outcome};
 pub use policy::{Index, Period, Policy, Position};

@@ -102,12 +102,14 @@ impl Settings {
         Item { etag, deadline, source: Some(source), header, body }
     }
 
-    /// A stored event as subscribers see it.
-    pub fn expiration(&self, event: Event, body: Body) -> Expiration {
-        let etag = self.epochs.etag(event.item.revision);
+    /// A stored event as subscribers see it. It has no `body` if that is damaged.
+    pub fn expiration(&self, event: Event, body: Option<Body>) -> Expiration {
+        let (etag, is_damaged, body) =
+            (self.epochs.etag(event.item.revision), body.is_none(), body.unwrap_or_default());
         Expiration {
             cursor: self.epochs.cursor(event.sequence),
             item: Item { header: event.item, body, etag, deadline: Some(event.deadline), source: None },
+            is_damaged,
             record_time: event.record_time,
         }
     }

@@ -8,7 +8,8 @@ use super::{
 use crate::{
     access::Role,
     model::{
-        Address, Error, Item, ItemKey, Name, Operation, Outcome, PartitionKey, Reason, RequestUnits, Result, limits,
+        Address, Damage, Error, Item, ItemKey, Name, Operation, Outcome, PartitionKey, Reason, RequestUnits, Result,
+        limits,
     },
     store::QueryRequest,
 };
@@ -27,6 +28,7 @@ pub struct Writer {
 
 pub struct Page<T> {
     pub contents: Vec<T>,
+    pub damage: Damage,
     /// Empty on the last page.
     pub next_token: String,
     pub charge: RequestUnits,
@@ -47,14 +49,22 @@ impl Reader {
         self.call.with_room(|| self.call.store.get(&self.name, address)).await
     }
 
-    pub async fn list(&self, partition: Option<PartitionKey>, page: PageRequest) -> Result<Page<Item>> {
+    pub async fn list(
+        &self,
+        partition: Option<PartitionKey>,
+        page: PageRequest,
+        skip_damaged: bool,
+    ) -> Result<Page<Item>> {
         let Self { call, name } = self;
         let prefix = partition.as_ref().map(PartitionKey::prefix).unwrap_or_default();
         let listing = Listing::new([b"items", name.as_bytes(), &prefix]);
         let (after, size) = (listing.position(&page.token)?.map(|key| ItemKey::from_bytes(&key)), page.size()?);
         let found = call.with_room(|| call.store.list(name, partition.clone(), after.clone(), size)).await?;
+        if let Some(damaged) = found.damage.items.first().filter(|_| !skip_damaged) {
+            return Err(Error::item_damaged(damaged.header.key.id()));
+        }
         let next_token = listing.token(found.resume_after.as_ref().map(ItemKey::as_bytes));
-        Ok(Page { contents: found.items, next_token, charge: found.charge })
+        Ok(Page { contents: found.items, damage: found.damage, next_token, charge: found.charge })
     }
 
     /// A parameter is a name and a JSON text, and so is each row a JSON text.
@@ -64,6 +74,7 @@ impl Reader {
         mut parameters: Vec<(String, String)>,
         partition: Option<PartitionKey>,
         page: PageRequest,
+        skip_damaged: bool,
     ) -> Result<Page<String>> {
         let Self { call, name } = self;
         let prefix = partition.as_ref().map(PartitionKey::prefix).unwrap_or_default();
@@ -72,9 +83,14 @@ impl Reader {
         let listing = Listing::new([b"query", name.as_bytes(), &prefix, text.as_bytes()].into_iter().chain(values));
 
         let (page_size, resume) = (page.size()?, listing.position(&page.token)?);
-        let query = QueryRequest { text, parameters, partition, page_size, resume };
+        let query = QueryRequest { text, parameters, partition, page_size, resume, skip_damaged };
         let found = call.until_ended(call.with_room(|| call.store.query(name, query.clone()))).await?;
-        Ok(Page { contents: found.rows, next_token: listing.token(found.resume.as_deref()), charge: found.charge })
+        Ok(Page {
+            contents: found.rows,
+            damage: found.damage,
+            next_token: listing.token(found.resume.as_deref()),
+            charge: found.charge,
+        })
     }
 }
 

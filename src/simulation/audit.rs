@@ -76,11 +76,11 @@ impl Driver {
             let expected = self.models[index].as_ref().map(|model| model.entries.values().cloned().collect::<Vec<_>>());
             let found = record.map(|record| {
                 let headers = snapshot.scan(&record, None, None, usize::MAX).unwrap();
-                let bodies = snapshot.bodies(&record, &headers).unwrap_or_default();
+                let bodies = snapshot.bodies(&record, &headers).unwrap();
                 headers
                     .into_iter()
                     .zip(bodies)
-                    .map(|(header, body)| record.settings.item(header, body))
+                    .map(|(header, body)| record.settings.item(header, body.unwrap_or_default()))
                     .collect::<Vec<_>>()
             });
             let pairs = || expected.iter().flatten().zip(found.iter().flatten());

@@ -60,7 +60,9 @@ impl Moment {
 
 impl Logged {
     pub fn is(&self, expiration: &Expiration) -> bool {
-        self.entry.is(&expiration.item, self.with_body) && expiration.record_time.0 == self.recorded
+        self.entry.is(&expiration.item, self.with_body)
+            && !expiration.is_damaged
+            && expiration.record_time.0 == self.recorded
     }
 }
 

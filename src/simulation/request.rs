@@ -209,7 +209,14 @@ impl Request {
             }
             Self::Count => {
                 let text = "SELECT VALUE COUNT(1) FROM c".to_owned();
-                let query = QueryRequest { text, parameters: Vec::new(), partition: None, page_size: 1, resume: None };
+                let query = QueryRequest {
+                    text,
+                    parameters: Vec::new(),
+                    partition: None,
+                    page_size: 1,
+                    resume: None,
+                    skip_damaged: false,
+                };
                 let page = store.query(container, query).await?;
                 Answer::Count(page.rows[0].parse().unwrap(), page.charge.0)
             }

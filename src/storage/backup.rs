@@ -17,7 +17,7 @@ const FORMAT: u32 = 2;
 /// Above any frame that is written, so that a damaged length cannot ask for all memory.
 const FRAME_BYTES: usize = 16 << 20;
 
-/// A shard's frame is followed by those of what it holds.
+/// A shard's frame is followed by those of what it holds. A body that was damaged is empty.
 pub enum Frame {
     Start { time: Timestamp },
     Shard(Box<Shard>),

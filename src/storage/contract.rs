@@ -96,8 +96,8 @@ pub trait Snapshot: Send {
         limit: usize,
     ) -> Result<Vec<Header>>;
 
-    /// One body for each header.
-    fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Body>>;
+    /// One answer for each header: `None` if its body is damaged, which must not cost the others.
+    fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>>;
 
     /// The items of an index, in order, between two bounds that are both included.
     fn index(&self, shard: &Shard, index: Index, from: Position, until: Timestamp, limit: usize)
@@ -118,8 +118,8 @@ pub trait Snapshot: Send {
     /// Those of the events that are stored, in the order asked for.
     fn events_at(&self, shard: &Shard, sequences: &[Sequence]) -> Result<Vec<Event>>;
 
-    /// One body for each event; an empty one if it has none.
-    fn event_bodies(&self, shard: &Shard, events: &[Event]) -> Result<Vec<Body>>;
+    /// The same for events. A key-only event has an empty body.
+    fn event_bodies(&self, shard: &Shard, events: &[Event]) -> Result<Vec<Option<Body>>>;
 
     /// A subscription's leases, by sequence.
     fn leases(&self, shard: &Shard, subscription: u64, from: Sequence, limit: usize) -> Result<Vec<Lease>>;

@@ -25,9 +25,9 @@ pub const IN_FLIGHT: usize = 64;
 pub const CONNECTIONS: usize = 2;
 const BATCH_ITEMS: u64 = 1000;
 
-const SETTLE_LIMIT: Duration = Duration::from_secs(15);
-const SETTLE_WINDOW: Duration = Duration::from_millis(250);
-const SETTLED_CPU_PERCENT: f64 = 10.0;
+const QUIET_LIMIT: Duration = Duration::from_secs(15);
+const QUIET_WINDOW: Duration = Duration::from_millis(250);
+const QUIET_CPU_PERCENT: f64 = 10.0;
 
 /// The indexes of expired items, in the groups in which they arrive.
 pub type Expirations = BoxStream<'static, Result<Vec<u64>>>;
@@ -92,9 +92,9 @@ impl Trial<'_> {
     /// Lets a server finish what earlier work left behind, such as compaction, within a limit.
     pub async fn quiesce(&self, server: &Process) -> Result<()> {
         let start = Instant::now();
-        while server.cpu_percent(SETTLE_WINDOW).await? > SETTLED_CPU_PERCENT {
-            if start.elapsed() > SETTLE_LIMIT {
-                eprintln!("{}: still busy after {SETTLE_LIMIT:?}; going on", self.system);
+        while server.cpu_percent(QUIET_WINDOW).await? > QUIET_CPU_PERCENT {
+            if start.elapsed() > QUIET_LIMIT {
+                eprintln!("{}: still busy after {QUIET_LIMIT:?}; going on", self.system);
                 break;
             }
         }

@@ -88,7 +88,7 @@ export function expirationsView(opened, signal) {
 }
 
 /** @param {Expiration} expiration */
-function expirationRow({ sequence, item, recordTime }) {
+function expirationRow({ sequence, item, recordTime, damaged }) {
   const deadline = item.expireTime ?? recordTime;
   const line = element(
     "summary",
@@ -101,7 +101,8 @@ function expirationRow({ sequence, item, recordTime }) {
     if (details.children.length > 1) return;
     const text = item.json.length >= KEPT_CHARACTERS ? `${pretty(item.json)}\n… (cut short)` : pretty(item.json);
     const key = element("small", {}, `Partition key ${format.partitionKey(item.partitionKey)}`);
-    details.append(key, element("pre", {}, ...(text ? coloured(text) : ["This expiration carries only the key."])));
+    const absence = damaged ? "This item's stored JSON is damaged." : "This expiration carries only the key.";
+    details.append(key, element("pre", {}, ...(text ? coloured(text) : [absence])));
   };
   return element(
     "tr",

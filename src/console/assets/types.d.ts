@@ -40,6 +40,7 @@ interface Expiration {
   sequence: string;
   item: Item;
   recordTime: string;
+  damaged: boolean;
 }
 
 interface Forecast {

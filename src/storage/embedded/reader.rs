@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     model::{
-        Body, Error, Event, Header, Index, ItemKey, Lease, Name, PartitionKey, Position, Result, Sequence, Shard,
+        Body, Error, Event, Header, Index, ItemKey, Kind, Lease, Name, PartitionKey, Position, Result, Sequence, Shard,
         Timestamp,
     },
     storage::{
@@ -89,12 +89,18 @@ impl Reader {
         keys.filter_map(|key| self.get(key).transpose()).map(|value| decode::<R>(&value?).map(Into::into)).collect()
     }
 
-    fn body(&self, shard: &Shard, header: &Header) -> Result<Body> {
+    fn body(&self, shard: &Shard, header: &Header) -> Result<Option<Body>> {
         if self.effort == Effort::Cached && header.bytes > CACHED_BODY_BYTES {
             return Err(Error::slow_path());
         }
-        let body = self.get(layout::body(shard.id(), header.body_revision))?;
-        body.map(Body).ok_or_else(|| Error::damaged("an item's body is missing"))
+        match self.get(layout::body(shard.id(), header.body_revision)) {
+            Ok(body) => Ok(body.and_then(|body| Body(body).of_length(header.bytes))),
+            Err(error) if error.kind() == Kind::DataLoss => {
+                tracing::warn!(container = ?&**shard.name(), %error, "an item's body cannot be read");
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
     }
 }
 
@@ -146,7 +152,7 @@ impl Snapshot for Reader {
         })
     }
 
-    fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Body>> {
+    fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>> {
         headers.iter().map(|header| self.body(shard, header)).collect()
     }
 
@@ -193,8 +199,9 @@ impl Snapshot for Reader {
         self.present::<EventRecord, _>(sequences.iter().map(|sequence| layout::event(shard.id(), *sequence)))
     }
 
-    fn event_bodies(&self, shard: &Shard, events: &[Event]) -> Result<Vec<Body>> {
-        let body = |event: &Event| if event.has_body { self.body(shard, &event.item) } else { Ok(Body::default()) };
+    fn event_bodies(&self, shard: &Shard, events: &[Event]) -> Result<Vec<Option<Body>>> {
+        let body =
+            |event: &Event| if event.has_body { self.body(shard, &event.item) } else { Ok(Some(Body::default())) };
         events.iter().map(body).collect()
     }
 

@@ -9,8 +9,7 @@ use super::{
 };
 use crate::{
     model::{
-        Body, Error, Event, Header, Index, ItemKey, Lease, Name, PartitionKey, Position, Result, Sequence, Shard,
-        Timestamp,
+        Body, Event, Header, Index, ItemKey, Lease, Name, PartitionKey, Position, Result, Sequence, Shard, Timestamp,
     },
     storage::Snapshot,
 };
@@ -55,10 +54,6 @@ fn bound(number: impl TryInto<i64>) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
-fn all_present(bodies: impl Iterator<Item = Option<Body>>) -> Result<Vec<Body>> {
-    bodies.collect::<Option<_>>().ok_or_else(|| Error::damaged("an item's body is missing"))
-}
-
 impl Snapshot for Session {
     fn shard(&self, container: &Name) -> Result<Option<Arc<Shard>>> {
         self.shard_row(container, None)?.map_or(Ok(None), ShardRow::decode)
@@ -93,12 +88,13 @@ impl Snapshot for Session {
         Ok(self.connection.query(sql, &[&&**shard.name(), &start, &end, &bound(limit)], rows::header)?)
     }
 
-    fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Body>> {
+    fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>> {
         let keys: Vec<_> = headers.iter().map(|header| rows::indexed_key(&header.key)).collect();
         let sql =
             for_each!("$2::bytea[]", "SELECT revision, body FROM lapsedb.items WHERE shard = $1 AND key = wanted");
         let found = self.connection.query(sql, &[&&**shard.name(), &keys], rows::numbered_body)?;
-        all_present(rows::arrange(found, headers.iter().map(|header| &header.revision)))
+        let bodies = rows::arrange(found, headers.iter().map(|header| &header.revision));
+        Ok(bodies.zip(headers).map(|(body, header)| body?.of_length(header.bytes)).collect())
     }
 
     fn index(
@@ -148,14 +144,15 @@ impl Snapshot for Session {
         Ok(rows::arrange(found.into_iter().map(|event| (event.sequence, event)), sequences).flatten().collect())
     }
 
-    fn event_bodies(&self, shard: &Shard, events: &[Event]) -> Result<Vec<Body>> {
+    fn event_bodies(&self, shard: &Shard, events: &[Event]) -> Result<Vec<Option<Body>>> {
         let sql = for_each!(
             "$2::bigint[]",
             "SELECT sequence, body FROM lapsedb.events WHERE shard = $1 AND sequence = wanted"
         );
         let wanted = rows::signed(events.iter().map(|event| event.sequence));
         let found = self.connection.query(sql, &[&&**shard.name(), &wanted], rows::numbered_body)?;
-        all_present(rows::arrange(found, events.iter().map(|event| &event.sequence)))
+        let bodies = rows::arrange(found, events.iter().map(|event| &event.sequence));
+        Ok(bodies.zip(events).map(|(body, event)| body?.of_length(event.body_bytes())).collect())
     }
 
     fn leases(&self, shard: &Shard, subscription: u64, from: Sequence, limit: usize) -> Result<Vec<Lease>> {

@@ -47,6 +47,7 @@ on_every_backend!(
     items_are_written_replaced_and_deleted,
     scans_resume_and_keep_partitions_together,
     the_longest_keys_fit,
+    a_body_that_was_lost_costs_no_other,
     a_touch_keeps_its_body_through_to_the_log,
     subscriptions_are_added_changed_and_removed,
     a_reused_revision_or_sequence_is_refused,
@@ -167,7 +168,7 @@ fn contents(storage: &dyn Storage, container: &Shard) -> Vec<Stored> {
     let mut headers = snapshot.scan(container, None, None, ALL).unwrap();
     headers.sort_by_key(|header| header.revision);
     let bodies = snapshot.bodies(container, &headers).unwrap();
-    headers.into_iter().zip(bodies).collect()
+    headers.into_iter().zip(bodies.into_iter().map(Option::unwrap)).collect()
 }
 
 fn records_come_back_whole_and_in_byte_order(storage: &dyn Storage) {
@@ -208,7 +209,7 @@ fn a_snapshot_does_not_change(storage: &dyn Storage) {
     storage.reclaim().unwrap();
     assert_eq!(snapshot.shard(container.name()).unwrap().as_ref(), Some(&container));
     let headers = snapshot.scan(&container, None, None, ALL).unwrap();
-    assert_eq!((snapshot.bodies(&container, &headers).unwrap(), headers), (vec![old.1], vec![old.0]));
+    assert_eq!((snapshot.bodies(&container, &headers).unwrap(), headers), (vec![Some(old.1)], vec![old.0]));
 }
 
 fn items_are_written_replaced_and_deleted(storage: &dyn Storage) {
@@ -229,7 +230,10 @@ fn items_are_written_replaced_and_deleted(storage: &dyn Storage) {
     let keys = [&third, &nul, &first, &third].map(|(header, _)| header.key.clone());
     let expected = [Some(third.0.clone()), None, Some(large.0), Some(third.0.clone())];
     assert_eq!(transaction.headers(&container, &keys).unwrap(), expected);
-    assert_eq!(transaction.bodies(&container, &[third.0.clone(), third.0]).unwrap(), [third.1.clone(), third.1]);
+    assert_eq!(
+        transaction.bodies(&container, &[third.0.clone(), third.0]).unwrap(),
+        [third.1.clone(), third.1].map(Some)
+    );
     assert_eq!(transaction.headers(&container, &[]).unwrap(), []);
     assert_eq!(transaction.bodies(&container, &[]).unwrap(), []);
 }
@@ -333,7 +337,7 @@ fn an_expiration_moves_its_item_into_the_log(storage: &dyn Storage) {
     assert_eq!(snapshot.events(&container, 0, ALL).unwrap(), events);
     assert_eq!(snapshot.events(&container, 0, 1).unwrap(), events[..1]);
     assert_eq!(snapshot.events(&container, 1, ALL).unwrap(), events[1..]);
-    assert_eq!(snapshot.event_bodies(&container, &events).unwrap(), [Body::default(), first.1]);
+    assert_eq!(snapshot.event_bodies(&container, &events).unwrap(), [Body::default(), first.1].map(Some));
 }
 
 fn restored_events_are_kept_until_removed(storage: &dyn Storage) {
@@ -344,7 +348,7 @@ fn restored_events_are_kept_until_removed(storage: &dyn Storage) {
     commit(storage, &container, |changes| {
         changes.restored_events = events.clone().into_iter().zip(bodies.clone()).collect()
     });
-    assert_eq!(storage.snapshot().unwrap().event_bodies(&container, &events).unwrap(), bodies);
+    assert_eq!(storage.snapshot().unwrap().event_bodies(&container, &events).unwrap(), bodies.map(Some));
 
     commit(storage, &container, |changes| changes.removed_events = vec![events[1].clone()]);
     let (snapshot, [first, _, last]) = (storage.snapshot().unwrap(), events);
@@ -427,7 +431,10 @@ fn a_touch_keeps_its_body_through_to_the_log(storage: &dyn Storage) {
 
     commit(storage, &container, |changes| changes.expirations = vec![event(1, touched, true)]);
     let snapshot = storage.snapshot().unwrap();
-    assert_eq!(snapshot.event_bodies(&container, &snapshot.events(&container, 0, ALL).unwrap()).unwrap(), [stored.1]);
+    assert_eq!(
+        snapshot.event_bodies(&container, &snapshot.events(&container, 0, ALL).unwrap()).unwrap(),
+        [Some(stored.1)]
+    );
 }
 
 fn subscriptions_are_added_changed_and_removed(storage: &dyn Storage) {
@@ -470,4 +477,16 @@ fn a_reused_revision_or_sequence_is_refused(storage: &dyn Storage) {
         assert!(refusal.to_string().contains(cause), "{refusal}");
     }
     assert_eq!(contents(storage, &container), items[1..]);
+}
+
+fn a_body_that_was_lost_costs_no_other(storage: &dyn Storage) {
+    let (container, sound) = (create(storage, "c"), plain("b", 2));
+    let lost = (plain("a", 1).0, Body::default());
+    put(storage, &container, &[lost.clone(), sound.clone()]);
+    let expected = [None, Some(sound.1.clone())];
+    assert_eq!(storage.snapshot().unwrap().bodies(&container, &[lost.0.clone(), sound.0.clone()]).unwrap(), expected);
+
+    let events = vec![event(1, &lost, true), event(2, &sound, true)];
+    commit(storage, &container, |changes| changes.expirations = events.clone());
+    assert_eq!(storage.snapshot().unwrap().event_bodies(&container, &events).unwrap(), expected);
 }

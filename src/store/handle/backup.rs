@@ -101,7 +101,7 @@ impl Backup {
         let Some(last) = headers.last().map(|header| header.key.clone()) else {
             return Ok((None, Stage::Events(0)));
         };
-        let bodies = self.snapshot.bodies(shard, &headers)?;
+        let bodies = self.snapshot.bodies(shard, &headers)?.into_iter().map(Option::unwrap_or_default);
         Ok((Some(Frame::Items(headers.into_iter().zip(bodies).collect())), Stage::Items(Some(last))))
     }
 
@@ -110,7 +110,7 @@ impl Backup {
         let Some(last) = events.last().map(|event| event.sequence) else {
             return Ok((None, Stage::Leases(0, 0)));
         };
-        let bodies = self.snapshot.event_bodies(shard, &events)?;
+        let bodies = self.snapshot.event_bodies(shard, &events)?.into_iter().map(Option::unwrap_or_default);
         Ok((Some(Frame::Events(events.into_iter().zip(bodies).collect())), Stage::Events(last)))
     }
 

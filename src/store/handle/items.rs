@@ -5,8 +5,8 @@ use std::slice;
 use super::store::{Store, wrong_answer};
 use crate::{
     model::{
-        Address, Error, Item, ItemKey, Name, Operation, Outcome, PartitionKey, PartitionKeyPath, Reason, RequestUnits,
-        Result, limits,
+        Address, Body, Damage, Error, Item, ItemKey, Name, Operation, Outcome, PartitionKey, PartitionKeyPath, Reason,
+        RequestUnits, Result, limits,
     },
     store::{
         command::{Answer, Command, Pending, Request},
@@ -20,6 +20,7 @@ const MOST_PASSED_OVER: usize = 10_000;
 
 pub struct ItemPage {
     pub items: Vec<Item>,
+    pub damage: Damage,
     /// Where the next page begins, unless this is the last.
     pub resume_after: Option<ItemKey>,
     pub charge: RequestUnits,
@@ -122,7 +123,8 @@ fn get(view: &View, address: &Address, ticket: &Ticket) -> Result<Option<(Item, 
         view.spend(RequestUnits(0.0))?;
     }
     ticket.reserve_reply(header.reply_bytes())?;
-    let body = snapshot.bodies(shard, slice::from_ref(&header))?.pop().unwrap_or_default();
+    let body = snapshot.bodies(shard, slice::from_ref(&header))?.pop().flatten();
+    let body = body.ok_or_else(|| Error::item_damaged(header.key.id()))?;
     let charge = RequestUnits::read(header.bytes);
     view.spend(charge)?;
     Ok(Some((shard.settings.item(header, body), charge)))
@@ -164,6 +166,12 @@ fn page(
         view.spend(charge)?;
     }
     let bodies = view.snapshot.bodies(&view.shard, &headers)?;
-    let items = headers.into_iter().zip(bodies).map(|(header, body)| view.shard.settings.item(header, body)).collect();
-    Ok(ItemPage { items, resume_after, charge })
+    let (mut items, mut damage) = (Vec::with_capacity(headers.len()), Damage::default());
+    for (header, body) in headers.into_iter().zip(bodies) {
+        match body {
+            Some(body) => items.push(view.shard.settings.item(header, body)),
+            None => damage.add(view.shard.settings.item(header, Body::default())),
+        }
+    }
+    Ok(ItemPage { items, damage, resume_after, charge })
 }

@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::store::{LongView, Store};
 use crate::{
-    model::{Error, ItemKey, Name, PartitionKey, PartitionKeyPath, RequestUnits, Result, Timestamp},
+    model::{Body, Damage, Error, ItemKey, Name, PartitionKey, PartitionKeyPath, RequestUnits, Result, Timestamp},
     query::{Query, QueryError, Run},
     quota::Holder,
 };
@@ -26,9 +26,12 @@ pub struct QueryRequest {
     pub partition: Option<PartitionKey>,
     pub page_size: usize,
     pub resume: Option<Vec<u8>>,
+    /// Without this, a damaged item fails the query at once.
+    pub skip_damaged: bool,
 }
 
 pub struct QueryPage {
+    pub damage: Damage,
     pub rows: Vec<String>,
     pub resume: Option<Vec<u8>>,
     pub charge: RequestUnits,
@@ -47,6 +50,8 @@ struct Scan {
     after: Option<ItemKey>,
     scanned: usize,
     charge: RequestUnits,
+    /// `None` unless damaged items are to be skipped.
+    damage: Option<Damage>,
     abandoned: CancellationToken,
 }
 
@@ -111,7 +116,16 @@ impl Scan {
         let (query, partition) = request.parse(&long.view.shard.settings.partition_key_path)?;
         let run = query.start(request.page_size, request.resume.as_deref(), long.view.now.0)?;
         let after = run.after().map(ItemKey::from_bytes);
-        Ok(Self { long, run, partition, after, scanned: 0, charge: RequestUnits(0.0), abandoned })
+        Ok(Self {
+            long,
+            run,
+            partition,
+            after,
+            scanned: 0,
+            charge: RequestUnits(0.0),
+            damage: request.skip_damaged.then(Damage::default),
+            abandoned,
+        })
     }
 
     /// Items are judged at the view's time, and paid for at `now`.
@@ -135,6 +149,12 @@ impl Scan {
                 Err(_) if self.run.can_pause() => return Ok(Progress::Done { exhausted: false }),
                 Err(throttled) => return Ok(Progress::Throttled(throttled)),
             }
+            let Some(body) = body else {
+                let damage = self.damage.as_mut().ok_or_else(|| Error::item_damaged(header.key.id()))?;
+                self.after = Some(header.key.clone());
+                damage.add(view.shard.settings.item(header, Body::default()));
+                continue;
+            };
             let item = view.shard.settings.item(header, body);
             if self.run.push(item.header.key.as_bytes(), &item.json()?)?.is_break() {
                 return Ok(Progress::Done { exhausted: false });
@@ -152,6 +172,11 @@ impl Scan {
             self.long.view.spend(self.charge)?;
         }
         let page = self.run.finish(exhausted)?;
-        Ok(QueryPage { rows: page.rows, resume: page.resume, charge: self.charge })
+        Ok(QueryPage {
+            damage: self.damage.unwrap_or_default(),
+            rows: page.rows,
+            resume: page.resume,
+            charge: self.charge,
+        })
     }
 }

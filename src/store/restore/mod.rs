@@ -14,7 +14,7 @@ use super::time::check_clock;
 use crate::{
     clock::Clock,
     migrate,
-    model::{Error, Reason, Result, Shard, Timestamp},
+    model::{Error, ItemKey, Name, Reason, Result, Shard, Timestamp},
     storage::{
         Changes, Effect, ItemChange, Lane, LeaseChange, Lock, Storage,
         backup::{Decoder, Frame, refusal},
@@ -30,6 +30,8 @@ pub struct Contents {
     pub event_count: u64,
     /// Items that were live when the backup was taken, and have come due since.
     pub due_count: u64,
+    /// Items and events whose bodies were damaged when the backup was taken.
+    pub damaged_count: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -48,9 +50,11 @@ impl Options {
     }
 }
 
-pub fn inspect(input: impl Read, now: Timestamp) -> Result<Contents> {
+/// Checks a whole backup. `damaged` is told the container and key of each body that it lacks.
+pub fn inspect(input: impl Read, now: Timestamp, mut damaged: impl FnMut(&Name, &ItemKey)) -> Result<Contents> {
     let (mut frames, time) = open(input)?;
-    let mut contents = Contents { time, container_count: 0, item_count: 0, event_count: 0, due_count: 0 };
+    let mut contents =
+        Contents { time, container_count: 0, item_count: 0, event_count: 0, due_count: 0, damaged_count: 0 };
     let mut settings = None;
     while let Some(frame) = frames.next()? {
         match (frame, &settings) {
@@ -59,11 +63,21 @@ pub fn inspect(input: impl Read, now: Timestamp) -> Result<Contents> {
                 settings = Some(shard.settings);
             }
             (Frame::Items(items), Some(settings)) => {
+                for (header, _) in items.iter().filter(|(_, body)| body.0.is_empty()) {
+                    contents.damaged_count += 1;
+                    damaged(&settings.name, &header.key);
+                }
                 contents.item_count += items.len() as u64;
                 let deadlines = items.iter().filter_map(|(header, _)| settings.deadline(header));
                 contents.due_count += deadlines.filter(|deadline| time < *deadline && *deadline <= now).count() as u64;
             }
-            (Frame::Events(events), Some(_)) => contents.event_count += events.len() as u64,
+            (Frame::Events(events), Some(settings)) => {
+                for (event, _) in events.iter().filter(|(event, body)| event.has_body && body.0.is_empty()) {
+                    contents.damaged_count += 1;
+                    damaged(&settings.name, &event.item.key);
+                }
+                contents.event_count += events.len() as u64;
+            }
             (Frame::Leases { .. }, Some(_)) => {}
             _ => return Err(out_of_order()),
         }
@@ -194,7 +208,7 @@ fn not_empty() -> Error {
 mod tests {
     use super::*;
     use crate::{
-        model::{Name, NewContainer, PartitionKeyPath},
+        model::{NewContainer, PartitionKeyPath},
         storage::{backup::Encoder, embedded::Embedded},
     };
 
@@ -231,13 +245,13 @@ mod tests {
     #[test]
     fn every_cut_and_every_flipped_bit_is_refused() {
         let file = backup(Timestamp(5));
-        assert_eq!(inspect(&file[..], Timestamp(9)).unwrap().container_count, 2);
+        assert_eq!(inspect(&file[..], Timestamp(9), |_, _| {}).unwrap().container_count, 2);
         for place in 0..file.len() {
-            assert!(inspect(&file[..place], Timestamp(9)).is_err());
+            assert!(inspect(&file[..place], Timestamp(9), |_, _| {}).is_err());
             for bit in 0..8 {
                 let mut flipped = file.clone();
                 flipped[place] ^= 1 << bit;
-                assert!(inspect(&flipped[..], Timestamp(9)).is_err());
+                assert!(inspect(&flipped[..], Timestamp(9), |_, _| {}).is_err());
             }
         }
     }

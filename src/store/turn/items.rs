@@ -38,7 +38,7 @@ impl Turn<'_> {
             .collect();
         if !wanted.is_empty() {
             for (body, header) in self.storage.bodies(self.stored, &wanted)?.into_iter().zip(wanted) {
-                self.slot(&header.key).body = Some(body);
+                self.slot(&header.key).body = body;
             }
         }
         Ok(())
@@ -223,7 +223,11 @@ impl Turn<'_> {
         }
         // A touch in this turn may have changed the header, and storage knows only the stored one.
         let stored = slot.stored.clone();
-        Ok(self.storage.bodies(self.stored, stored.as_slice())?.pop().unwrap_or_default())
+        self.storage
+            .bodies(self.stored, stored.as_slice())?
+            .pop()
+            .flatten()
+            .ok_or_else(|| Error::item_damaged(header.key.id()))
     }
 
     fn slot(&mut self, key: &ItemKey) -> &mut Slot {

@@ -103,7 +103,7 @@ async fn paging_misses_and_repeats_no_lasting_item_while_others_expire_and_chang
             let ids: Vec<String>;
             (ids, page_token) = if text.is_empty() {
                 let request =
-                    ListItemsRequest { container: client.name(), page_size: 11, page_token, partition_key: None };
+                    ListItemsRequest { container: client.name(), page_size: 11, page_token, ..Default::default() };
                 let page = client.items().list_items(request).await.unwrap().into_inner();
                 (page.items.into_iter().map(|item| item.id).collect(), page.next_page_token)
             } else {

@@ -3,6 +3,7 @@
 mod access;
 mod backup;
 mod commands;
+mod damage;
 mod transfer;
 mod watch;
 

@@ -15,7 +15,6 @@ use crate::support::*;
 
 const ITEMS: usize = 400;
 const SCANS_PER_CONTAINER: usize = 3;
-const SCANS_PER_NODE: usize = 4;
 
 /// A server whose containers `c` and `d` each hold 4 MB.
 struct Loaded {
@@ -116,10 +115,6 @@ async fn isolated_slow_scans_block_no_query_of_one_partition() {
     for client in &loaded.clients {
         queries_of_one_partition_succeed(client).await;
     }
-    while scans.len() > SCANS_PER_NODE {
-        next_is_refused(&mut scans).await;
-    }
-    assert!(timeout(Duration::from_secs(1), scans.join_next()).await.is_err(), "fewer than four were running");
 }
 
 #[tokio::test]

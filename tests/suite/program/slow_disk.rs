@@ -194,7 +194,7 @@ async fn durable_sigterm_on_a_slow_disk_reuses_no_revision() {
     let mut served = Served::start().await;
     let (client, doomed) = (served.client.clone(), served.client.on("doomed"));
     doomed.create_container(None).await;
-    // It is long enough to be read from the log, which the delay on reads slows.
+    // A touch with a new `ttl` reads it, and it is long enough to come from a file, which the delay slows.
     let original = client.create(sized("touched", 1000)).await.unwrap();
     let others: Vec<_> = (0..300).map(|name| client.on(&name.to_string())).collect();
     join_all(others.iter().map(|other| other.create_container(None))).await;
@@ -207,7 +207,7 @@ async fn durable_sigterm_on_a_slow_disk_reuses_no_revision() {
     // shutdown gives up on the touch, at 3.5 s, and the touch finishes its read, at 4.8 s.
     let delays = served.delay(&[("fdatasync", 6000), ("pread64", 4800)]).await;
     doomed.delete_container(false).await.unwrap();
-    let touch = tokio::spawn(async move { client.touch("touched", None).await });
+    let touch = tokio::spawn(async move { client.touch("touched", Some(9000)).await });
     delays.until_traced("pread64(").await;
     served.server.signal(Signal::TERM);
     delays.until_traced("exit_group(").await;
