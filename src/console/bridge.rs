@@ -12,7 +12,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use http::{HeaderMap, header};
 use prost::Message;
 use prost_reflect::{DynamicMessage, MessageDescriptor, SerializeOptions};
@@ -49,15 +49,10 @@ pub async fn call(
             .await
     };
     Ok(match service.serve(origin, answer).await? {
-        Reply::One(pieces) => {
-            let body = Body::from_stream(stream::iter(pieces.map(Ok::<_, Infallible>)));
-            ([(header::CONTENT_TYPE, "application/json")], body).into_response()
-        }
+        Reply::One(json) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
         Reply::Many(replies) => {
-            let lines = replies.flat_map(|reply| match reply {
-                Ok(pieces) => stream::iter(pieces).left_stream(),
-                Err(error) => stream::iter([format!("{}\n", Failure(error).json()).into()]).right_stream(),
-            });
+            let lines =
+                replies.map(|reply| reply.unwrap_or_else(|error| format!("{}\n", Failure(error).json()).into()));
             // The second header stops nginx from holding lines back.
             let headers = [("content-type", "application/x-ndjson"), ("x-accel-buffering", "no")];
             (headers, Body::from_stream(lines.map(Ok::<_, Infallible>))).into_response()
@@ -84,9 +79,18 @@ async fn read(call: &Call, body: Body, input: MessageDescriptor) -> Result<Bytes
     if bytes > BODY_BYTES as u64 {
         return Err(unread(&format_args!("it has {bytes} bytes")));
     }
-    let _arriving = call.expect_bytes(bytes as usize)?;
-    let text = tokio::time::timeout(ARRIVAL_TIME, axum::body::to_bytes(body, BODY_BYTES)).await;
-    let text = text.map_err(|error| unread(&error))?.map_err(|error| unread(&error))?;
+    let (mut arrival, mut pieces, mut text) = (call.arrival(), body.into_data_stream(), Vec::new());
+    let receive = async {
+        while let Some(piece) = pieces.next().await {
+            text.extend_from_slice(&piece.map_err(|error| unread(&error))?);
+            if text.len() > BODY_BYTES {
+                return Err(unread(&"it is longer"));
+            }
+            arrival.count(text.len())?;
+        }
+        Ok(())
+    };
+    tokio::time::timeout(ARRIVAL_TIME, receive).await.map_err(|error| unread(&error))??;
     if count_values(&text) > MOST_VALUES {
         return Err(Error::new(
             Reason::RequestTooLarge,

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     model::{Error, Reason, Result},
     proto,
-    service::{Call, Connection, Origin, Outgoing, Reply, Service},
+    service::{Call, Connection, Origin, Reply, Service},
 };
 
 const ENCODING: &str = "grpc-encoding";
@@ -93,8 +93,10 @@ impl Grpc {
             Origin { method: method.name, headers: (!method.is_open()).then_some(headers), connection, timeout };
         let answer = async |call: Call| {
             let requests = read_requests(method, reader, &call).await?;
-            let reply = method.answer(call, requests).await?;
-            if compresses { reply.then(wire::compress).await } else { Ok(reply) }
+            if !compresses {
+                return method.answer(call, requests).await;
+            }
+            method.answer(call.clone(), requests).await?.then(move |reply| wire::compress(call.clone(), reply)).await
         };
         let mut response = http::Response::new(body_of(self.0.service.serve(origin, answer).await?));
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
@@ -118,16 +120,16 @@ impl Grpc {
 async fn read_requests(method: &Method, mut reader: MessageReader, call: &Call) -> Result<Requests> {
     if method.descriptor.is_client_streaming() {
         // After its first message a stream has one of a few slots, which bounds its memory.
-        let next = async |(mut reader, call): (MessageReader, Option<Call>)| {
-            Ok(reader.next(call.as_ref()).await?.map(|message| (message, (reader, None))))
+        let next = async |(mut reader, call, is_first): (MessageReader, Call, bool)| {
+            Ok(reader.next(&call, is_first).await?.map(|message| (message, (reader, call, false))))
         };
-        return Ok(Requests::Many(stream::try_unfold((reader, Some(call.clone())), next).boxed()));
+        return Ok(Requests::Many(stream::try_unfold((reader, call.clone(), true), next).boxed()));
     }
-    let request = reader.next(Some(call)).await?.ok_or_else(|| wire::malformed("it has no message"))?;
+    // A get changes nothing, and is quick enough that the extra wake-up would show.
     if method.name != "GetItem" {
         notice_reset().await;
     }
-    Ok(Requests::One(request))
+    reader.next(call, true).await?.map(Requests::One).ok_or_else(|| wire::malformed("it has no message"))
 }
 
 /// A request and its cancellation arrive together if the server was paused. hyper looks for that only
@@ -167,27 +169,23 @@ fn read_timeout(value: &HeaderValue) -> Result<Duration> {
     read().ok_or_else(|| wire::malformed("grpc-timeout must be a number and one of the units H, M, S, m, u and n"))
 }
 
-/// The replies in pieces, and then the status in the trailers.
-fn body_of(reply: Reply<Outgoing>) -> Body {
-    let data = |piece| Ok::<_, Infallible>(Frame::data(piece));
+/// The replies, and then the status in the trailers.
+fn body_of(reply: Reply<Bytes>) -> Body {
     let trailers = |status: Status| {
         let mut trailers = HeaderMap::new();
         // Only a status with metadata of its own can fail to be written.
         let _ = status.add_header(&mut trailers);
-        Ok(Frame::trailers(trailers))
+        Frame::trailers(trailers)
     };
+    let success = trailers(Status::ok(""));
     match reply {
-        Reply::One(pieces) => {
-            Body::new(StreamBody::new(stream::iter(pieces.map(data).chain([trailers(Status::ok(""))]))))
+        Reply::One(reply) => {
+            Body::new(StreamBody::new(stream::iter([Frame::data(reply), success]).map(Ok::<_, Infallible>)))
         }
         Reply::Many(replies) => {
             // The transport stops at the first trailers, so those of success follow only if there was no error.
-            let frames = replies.flat_map(move |reply| {
-                let (pieces, failure) =
-                    reply.map_or_else(|error| (None, Some(trailers(error.into()))), |pieces| (Some(pieces), None));
-                stream::iter(pieces.into_iter().flatten().map(data).chain(failure))
-            });
-            Body::new(StreamBody::new(frames.chain(stream::iter([trailers(Status::ok(""))]))))
+            let frames = replies.map(move |reply| reply.map_or_else(|error| trailers(error.into()), Frame::data));
+            Body::new(StreamBody::new(frames.chain(stream::iter([success])).map(Ok::<_, Infallible>)))
         }
     }
 }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use http_body_util::BodyExt;
 use prost::Message;
@@ -16,16 +16,17 @@ use tonic::body::Body;
 
 use crate::{
     model::{Error, Reason, Result},
-    service::Call,
+    service::{Arrival, Call},
 };
 
 pub const PREFIX_BYTES: usize = 5;
 pub const MESSAGE_BYTES: usize = 4 << 20;
 /// A request that pauses for this long part of the way through loses its share of memory.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// gzip inflates at most a thousandfold, so a shorter message is quick to inflate.
-const INLINE_INFLATE_BYTES: usize = 1 << 10;
-const INLINE_DEFLATE_BYTES: usize = 32 << 10;
+/// A larger message is inflated or deflated off the runtime's workers.
+const INLINE_GZIP_BYTES: usize = 32 << 10;
+/// A message gets a buffer of its full stated length only once this much of it has come.
+const FIRST_BUFFER_BYTES: usize = 64 << 10;
 
 /// Reads the messages of a request's body.
 pub struct MessageReader {
@@ -41,32 +42,28 @@ impl MessageReader {
         Self { body, chunk: Bytes::new(), is_gzip, most_bytes }
     }
 
-    /// The next message, or `None` at the end. While it arrives it counts against `call`, if one is given.
-    pub async fn next(&mut self, call: Option<&Call>) -> Result<Option<Bytes>> {
-        let expect = |bytes| call.map(|call| call.expect_bytes(bytes)).transpose();
+    /// The next message, or `None` at the end. Unless it is `counted`, the caller must bound its memory.
+    pub async fn next(&mut self, call: &Call, counted: bool) -> Result<Option<Bytes>> {
         if !self.fill().await? {
             return Ok(None);
         }
-        let mut prefix = self.take(PREFIX_BYTES).await?;
+        let mut prefix = self.take(PREFIX_BYTES, || None).await?;
         let (flag, length) = (prefix.get_u8(), prefix.get_u32() as usize);
         if length > self.most_bytes {
             return Err(too_large());
         }
-        let _arriving = if length > self.chunk.len() { expect(length)? } else { None };
-        let message = self.take(length).await?;
+        let message = self.take(length, || counted.then(|| call.arrival())).await?;
         match flag {
             0 => Ok(Some(message)),
             1 if self.is_gzip => {
-                let most_bytes = self.most_bytes;
-                if length <= INLINE_INFLATE_BYTES {
-                    return inflate(&message, most_bytes).map(Some);
-                }
                 // The trailer of a gzip stream gives its inflated size. It may lie, so it is only a limit.
                 let stated = message.last_chunk().map_or(0, |size| u32::from_le_bytes(*size) as usize);
-                let inflating = expect(stated.min(most_bytes))?;
-                let inflated =
-                    tokio::task::spawn_blocking(move || (inflate(&message, stated.min(most_bytes)), inflating).0);
-                inflated.await.map_err(Error::internal)?.map(Some)
+                let (limit, most_bytes) = (stated.min(self.most_bytes), self.most_bytes);
+                let inflate = move || inflate(&message, limit, most_bytes).map(Some);
+                if limit <= INLINE_GZIP_BYTES {
+                    return inflate();
+                }
+                call.offload(if counted { limit } else { 0 }, inflate).await?
             }
             _ => Err(malformed("a message is marked as compressed, and grpc-encoding is not gzip")),
         }
@@ -84,27 +81,36 @@ impl MessageReader {
         Ok(true)
     }
 
-    async fn take(&mut self, length: usize) -> Result<Bytes> {
+    async fn take(&mut self, length: usize, arrival: impl FnOnce() -> Option<Arrival>) -> Result<Bytes> {
         if length <= self.chunk.len() {
             return Ok(self.chunk.split_to(length));
         }
-        let mut taken = BytesMut::with_capacity(length);
+        let (mut taken, mut arrival) = (Vec::with_capacity(length.min(FIRST_BUFFER_BYTES)), arrival());
         while taken.len() < length {
             let filled = tokio::time::timeout(LONGEST_PAUSE, self.fill()).await;
             if !filled.map_err(|_| Error::overloaded("the rest of the request did not arrive"))?? {
                 return Err(malformed("it ends in the middle of a message"));
             }
-            taken.extend_from_slice(&self.chunk.split_to(self.chunk.len().min(length - taken.len())));
+            let piece = self.chunk.split_to(self.chunk.len().min(length - taken.len()));
+            arrival.iter_mut().try_for_each(|arrival| arrival.count(taken.len() + piece.len()))?;
+            if taken.len() + piece.len() > FIRST_BUFFER_BYTES {
+                taken.reserve_exact(length - taken.len());
+            }
+            taken.extend_from_slice(&piece);
         }
-        Ok(taken.freeze())
+        Ok(taken.into())
     }
 }
 
-fn inflate(message: &[u8], most_bytes: usize) -> Result<Bytes> {
+fn inflate(message: &[u8], limit: usize, most_bytes: usize) -> Result<Bytes> {
     let mut inflated = Vec::new();
-    let outcome = GzDecoder::new(message).take(most_bytes as u64 + 1).read_to_end(&mut inflated);
+    let outcome = GzDecoder::new(message).take(limit as u64 + 1).read_to_end(&mut inflated);
     outcome.map_err(|error| malformed(&format!("its gzip is damaged: {error}")))?;
-    if inflated.len() > most_bytes { Err(too_large()) } else { Ok(inflated.into()) }
+    match inflated.len() {
+        length if length > most_bytes => Err(too_large()),
+        length if length > limit => Err(malformed("its gzip is damaged: it is longer than it says")),
+        _ => Ok(inflated.into()),
+    }
 }
 
 /// A message with its prefix.
@@ -118,8 +124,8 @@ pub fn frame(message: &impl Message) -> Bytes {
 }
 
 /// Compresses what [`frame`] made.
-pub async fn compress(framed: Bytes) -> Result<Bytes> {
-    let is_small = framed.len() <= INLINE_DEFLATE_BYTES;
+pub async fn compress(call: Call, framed: Bytes) -> Result<Bytes> {
+    let is_small = framed.len() <= INLINE_GZIP_BYTES;
     let deflate = move || {
         let mut encoder = GzEncoder::new(vec![1; PREFIX_BYTES], Compression::fast());
         let mut compressed =
@@ -128,7 +134,7 @@ pub async fn compress(framed: Bytes) -> Result<Bytes> {
         compressed[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
         Ok(compressed.into())
     };
-    if is_small { deflate() } else { tokio::task::spawn_blocking(deflate).await.map_err(Error::internal)? }
+    if is_small { deflate() } else { call.offload(0, deflate).await? }
 }
 
 pub fn malformed(cause: &str) -> Error {

@@ -18,6 +18,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// What waits for one connection at most.
 const GATHERED_BYTES: usize = 32 << 10;
+const PROGRESS_BYTES: usize = 1 << 10;
 
 /// A socket whose flushes are made by [`Gathering::drive`].
 pub struct Gathering<S>(Arc<Mutex<State<S>>>);
@@ -25,12 +26,19 @@ pub struct Gathering<S>(Arc<Mutex<State<S>>>);
 struct State<S> {
     socket: S,
     gathered: BytesMut,
+    on_progress: Box<dyn Fn() + Send>,
 }
 
 impl<S: AsyncWrite + Unpin> Gathering<S> {
-    /// Runs the conversation that `start` makes, and flushes for it.
-    pub async fn drive<F: Future>(socket: S, start: impl FnOnce(Self) -> F) -> io::Result<F::Output> {
-        let state = Arc::new(Mutex::new(State { socket, gathered: BytesMut::new() }));
+    /// Runs the conversation that `start` makes, and flushes for it. `on_progress` is called whenever
+    /// the socket takes more than the answer to a ping.
+    pub async fn drive<F: Future>(
+        socket: S,
+        on_progress: impl Fn() + Send + 'static,
+        start: impl FnOnce(Self) -> F,
+    ) -> io::Result<F::Output> {
+        let state =
+            Arc::new(Mutex::new(State { socket, gathered: BytesMut::new(), on_progress: Box::new(on_progress) }));
         let (mut conversation, mut has_yielded) = (pin!(start(Self(state.clone()))), false);
         poll_fn(|context| {
             if let Poll::Ready(outcome) = conversation.as_mut().poll(context) {
@@ -56,7 +64,12 @@ impl<S: AsyncWrite + Unpin> State<S> {
         while !self.gathered.is_empty() {
             match ready!(Pin::new(&mut self.socket).poll_write(context, &self.gathered))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                written => self.gathered.advance(written),
+                written => {
+                    self.gathered.advance(written);
+                    if written >= PROGRESS_BYTES {
+                        (self.on_progress)();
+                    }
+                }
             }
         }
         // An idle connection holds no buffer.
@@ -103,13 +116,17 @@ mod tests {
     #[tokio::test]
     async fn flushes_wait_for_the_conversation_to_pause() {
         let (near, mut far) = duplex(1024);
-        let mut driven = pin!(Gathering::drive(near, async |mut socket| {
-            for reply in [b"one", b"two"] {
-                socket.write_all(reply).await.unwrap();
-                socket.flush().await.unwrap();
+        let mut driven = pin!(Gathering::drive(
+            near,
+            || {},
+            async |mut socket| {
+                for reply in [b"one", b"two"] {
+                    socket.write_all(reply).await.unwrap();
+                    socket.flush().await.unwrap();
+                }
+                std::future::pending::<()>().await
             }
-            std::future::pending::<()>().await
-        }));
+        ));
         let mut received = Vec::new();
         for expected in ["", "onetwo"] {
             assert!(driven.as_mut().now_or_never().is_none());
@@ -123,13 +140,17 @@ mod tests {
         let (near, mut far) = duplex(1000);
         let sent: Vec<u8> = (0..5 * GATHERED_BYTES).map(|index| (index % 251) as u8).collect();
         let written = std::cell::Cell::new(0);
-        let mut driven = pin!(Gathering::drive(near, async |mut socket| {
-            for piece in sent.chunks(777) {
-                socket.write_all(piece).await.unwrap();
-                written.set(written.get() + piece.len());
+        let mut driven = pin!(Gathering::drive(
+            near,
+            || {},
+            async |mut socket| {
+                for piece in sent.chunks(777) {
+                    socket.write_all(piece).await.unwrap();
+                    written.set(written.get() + piece.len());
+                }
+                socket.shutdown().await.unwrap();
             }
-            socket.shutdown().await.unwrap();
-        }));
+        ));
         assert!(driven.as_mut().now_or_never().is_none());
         assert!(written.get() <= GATHERED_BYTES + 1000);
 

@@ -31,6 +31,8 @@ const STREAMS_PER_CONNECTION: u32 = 2048;
 const RESET_STREAMS: usize = 16 * 1024;
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
+#[cfg(target_os = "linux")]
+const UNSENT_BYTES: u32 = 128 << 10;
 const SEND_BUFFER_BYTES: usize = 64 << 10;
 
 /// What all of a server's addresses share.
@@ -85,6 +87,9 @@ impl Shared {
         let (Ok(slot), Ok(())) = (self.connections.clone().try_acquire_owned(), socket.set_nodelay(true)) else {
             return tracing::debug!("a connection was refused: too many are open");
         };
+        // By default the kernel queues megabytes, and a client that reads slowly would look stuck meanwhile.
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES);
         let (shared, close) = (self.clone(), self.stopped.child_token());
         self.tasks.spawn(close.clone().run_until_cancelled_owned(async move {
             let _slot = slot;
@@ -122,6 +127,8 @@ impl Shared {
         let builder = if H::SPEAKS_HTTP1 { builder } else { builder.http2_only() };
 
         let connection = self.service.connection(close);
+        let reading = connection.clone();
+        let on_progress = move || reading.note_progress();
         let service = service_fn(move |request: http::Request<Incoming>| {
             let response = handler.clone().handle(request.map(Body::new), connection.clone());
             async { Ok::<_, Infallible>(response.await) }
@@ -136,8 +143,9 @@ impl Shared {
                 }
             }
         };
-        if let Err(error) =
-            Gathering::drive(Greeting::new(socket, PATIENCE), converse).await.unwrap_or_else(|error| Err(error.into()))
+        if let Err(error) = Gathering::drive(Greeting::new(socket, PATIENCE), on_progress, converse)
+            .await
+            .unwrap_or_else(|error| Err(error.into()))
         {
             tracing::debug!(%error, "a connection ended");
         }

@@ -116,7 +116,7 @@ impl Bulk {
         }
         // The writes share a ticket of their own, which gives the memory back once the actor has answered them.
         let ticket = Arc::new(Ticket::new(call.ticket.deadline(), None));
-        ticket.hold_request(Some(quotas.large_requests.take(Holder::Bulk(name.clone()), bytes).await));
+        ticket.hold_request(name.clone(), quotas.large_requests.take(Holder::Bulk(name.clone()), bytes).await);
 
         let (settings, caller) = (call.store.settings(&name).await?, call.caller.clone());
         let prepare = move || {

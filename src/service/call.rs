@@ -49,6 +49,16 @@ pub struct Call {
     request_bytes: usize,
 }
 
+/// A request's share of memory before its container is known.
+pub struct Arrival(Permit);
+
+impl Arrival {
+    /// Says how many bytes have come so far. Only those count, so a slow sender holds little.
+    pub fn count(&mut self, bytes: usize) -> Result<()> {
+        self.0.try_grow_to(bytes).then_some(()).ok_or_else(|| Error::overloaded("too many requests are arriving"))
+    }
+}
+
 impl Service {
     /// Streams and long polls end with UNAVAILABLE once `stopping` is cancelled. It needs a tokio runtime.
     pub fn new(store: Store, tokens: Tokens, stopping: CancellationToken) -> Self {
@@ -72,7 +82,7 @@ impl Service {
     }
 
     pub(super) fn call(&self, caller: Caller, connection: Arc<Connection>, deadline: Option<Instant>) -> Call {
-        let ticket = Arc::new(Ticket::new(deadline, Some(connection.empty_permit())));
+        let ticket = Arc::new(Ticket::new(deadline, Some((connection.reply_quota(), connection.holder()))));
         Call {
             service: self.clone(),
             caller,
@@ -85,10 +95,23 @@ impl Service {
 }
 
 impl Call {
-    /// Makes room for a request of `bytes` that has begun to arrive. Drop the permit once it is all there.
-    pub fn expect_bytes(&self, bytes: usize) -> Result<Permit> {
-        let permit = self.service.0.quotas.arriving.try_take(self.connection.holder(), bytes);
-        permit.ok_or_else(|| Error::overloaded("too many requests are arriving"))
+    /// Counts a request while it arrives. Drop it once the request has been decoded.
+    pub fn arrival(&self) -> Arrival {
+        Arrival(self.service.0.quotas.arriving.empty(self.connection.holder()))
+    }
+
+    /// Runs a front's own long work, such as compression, off the runtime's workers. It may make up
+    /// to `bytes`, which count as arriving until it is back.
+    pub async fn offload<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let prepare = || {
+            let mut arrival = self.arrival();
+            arrival.count(bytes).map(|()| move || (work(), arrival))
+        };
+        Ok(self.on_thread(self.connection.holder(), prepare).await?.0)
     }
 
     /// Says how much memory the decoded request takes.
@@ -122,7 +145,8 @@ impl Call {
         let quotas = &self.service.0.quotas;
         let quota = if self.is_large() { &quotas.large_requests } else { &quotas.small_requests };
         let permit = quota.try_take(Holder::Container(name.clone()), self.request_bytes + CALL_BYTES);
-        self.ticket.hold_request(Some(permit.ok_or_else(|| Error::overloaded("too many requests are in progress"))?));
+        self.ticket
+            .hold_request(name.clone(), permit.ok_or_else(|| Error::overloaded("too many requests are in progress"))?);
         Ok(name)
     }
 
@@ -167,8 +191,18 @@ impl Call {
         if self.request_bytes <= INLINE_PARSE_BYTES {
             return Ok(parse());
         }
-        let thread = self.service.0.quotas.parsers.take(Holder::Container(name.clone()), 1).await;
-        tokio::task::spawn_blocking(move || (parse(), thread).0).await.map_err(Error::internal)
+        self.on_thread(Holder::Container(name.clone()), || Ok(parse)).await
+    }
+
+    /// `prepare` runs once a thread is free, and returns the work for it.
+    async fn on_thread<T: Send + 'static, W: FnOnce() -> T + Send + 'static>(
+        &self,
+        holder: Holder,
+        prepare: impl FnOnce() -> Result<W>,
+    ) -> Result<T> {
+        let thread = self.service.0.quotas.threads.take(holder, 1).await;
+        let work = prepare()?;
+        tokio::task::spawn_blocking(move || (work(), thread).0).await.map_err(Error::internal)
     }
 
     fn is_large(&self) -> bool {

@@ -80,7 +80,11 @@ impl Subscriber {
             lease: lease.unwrap_or(limits::DEFAULT_LEASE),
             wait: checked_duration("wait", options.wait, Duration::ZERO..=limits::PULL_WAIT)?.unwrap_or_default(),
         };
-        call.until_ended(call.with_room(|| call.store.pull(name, &request))).await
+        // A pull that had to wait for room goes on with what is left of its wait.
+        let clock = || call.store.clock().read().monotonic;
+        let end = clock() + request.wait;
+        let pull = || call.store.pull(name, PullRequest { wait: end.saturating_sub(clock()), ..request.clone() });
+        call.until_ended(call.with_room(pull)).await
     }
 
     pub async fn acknowledge(&self, subscription: &str, ids: &[String]) -> Result<RequestUnits> {

@@ -84,7 +84,7 @@ impl Reader {
 
         let (page_size, resume) = (page.size()?, listing.position(&page.token)?);
         let query = QueryRequest { text, parameters, partition, page_size, resume, skip_damaged };
-        let found = call.until_ended(call.with_room(|| call.store.query(name, query.clone()))).await?;
+        let found = call.until_ended(call.store.query(name, query)).await?;
         Ok(Page {
             contents: found.rows,
             damage: found.damage,

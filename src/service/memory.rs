@@ -14,8 +14,8 @@ pub struct Quotas {
     /// Bytes of requests that are being worked on or wait for the actor, by container.
     pub small_requests: Quota,
     pub large_requests: Quota,
-    /// Threads that parse large requests, by container.
-    pub parsers: Quota,
+    /// Threads that parse or compress large messages, by container or connection.
+    pub threads: Quota,
     /// Open streams, by container.
     pub watches: Quota,
     pub bulk_writes: Quota,
@@ -28,7 +28,7 @@ impl Default for Quotas {
             arriving: Quota::new(32 * MIB, 64 * MIB).with_minimum(2 * SMALL_REQUEST_BYTES),
             small_requests: Quota::new(48 * MIB, 64 * MIB),
             large_requests: Quota::new(48 * MIB, 96 * MIB),
-            parsers: Quota::new(cores, 2 * cores),
+            threads: Quota::new(cores, 2 * cores),
             watches: Quota::new(10_000, 12_000),
             bulk_writes: Quota::new(32, 48),
         }

@@ -22,9 +22,9 @@ mod write;
 pub use self::{
     admin::{ContainerOptions, TtlChange},
     bulk::{BulkReply, BulkRequest},
-    call::{Call, Service},
+    call::{Arrival, Call, Service},
     expirations::PullOptions,
-    outbox::{Connection, Outgoing},
+    outbox::Connection,
     paging::PageRequest,
     serve::{Origin, Reply},
     write::{Write, WriteRequest},

@@ -1,7 +1,9 @@
 //! Bounds the memory of replies that their clients have not yet taken.
 //!
-//! A reply waits for room in its connection's share before it is built, so a client that reads slowly
-//! only waits. But bytes that are queued for a client that does not read at all can be freed only by
+//! A reply waits for room in its container's share, and in its connection's share of that, before it
+//! is built. So a client that reads slowly only waits.
+//!
+//! But bytes that are queued for a client that does not read at all can be freed only by
 //! closing its connection. That is done when room is short, to connections that have long been stuck.
 
 use std::{
@@ -17,20 +19,19 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::quota::{Holder, Permit, Quota};
+use crate::quota::{Holder, NestedPermit, NestedQuota};
 
-const CONNECTION_BYTES: usize = 64 << 20;
-const TOTAL_BYTES: usize = 128 << 20;
-/// Every connection has this much whatever others hold, so its small replies never wait for them.
+const CONNECTION_BYTES: usize = 48 << 20;
+const CONTAINER_BYTES: usize = 96 << 20;
+const TOTAL_BYTES: usize = 160 << 20;
+/// A connection may have this much in small replies whatever others hold.
 const MINIMUM_BYTES: usize = 256 << 10;
 /// How long a connection must have taken nothing to count as stuck.
 const STUCK: Duration = Duration::from_secs(5);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// A large reply is handed over in pieces, so that a slow client can be told from a stuck one.
-const PIECE_BYTES: usize = 64 << 10;
 
 pub struct Outbox {
-    quota: Quota,
+    quota: Arc<NestedQuota>,
     connections: Mutex<HashMap<u64, Weak<Connection>>>,
     last_id: AtomicU64,
 }
@@ -44,25 +45,16 @@ pub struct Connection {
     unsent: Mutex<(usize, Instant)>,
 }
 
-/// An encoded reply. It counts against its connection until its last piece has been sent.
-pub struct Outgoing {
-    rest: Bytes,
-    unsent: Option<Unsent>,
-}
-
+/// An encoded reply, which counts against its connection until the transport has sent or dropped it.
 struct Unsent {
-    permit: Permit,
-    connection: Arc<Connection>,
-}
-
-struct LastPiece {
     bytes: Bytes,
-    _unsent: Unsent,
+    permit: NestedPermit,
+    connection: Arc<Connection>,
 }
 
 impl Default for Outbox {
     fn default() -> Self {
-        let quota = Quota::new(CONNECTION_BYTES, TOTAL_BYTES).with_minimum(MINIMUM_BYTES);
+        let quota = Arc::new(NestedQuota::new(MINIMUM_BYTES, CONNECTION_BYTES, CONTAINER_BYTES, TOTAL_BYTES));
         Self { quota, connections: Mutex::default(), last_id: AtomicU64::new(0) }
     }
 }
@@ -94,7 +86,7 @@ impl Outbox {
                 tracing::warn!(bytes, "closing a connection that does not read its replies");
                 close.cancel();
                 freed += bytes;
-                if freed >= TOTAL_BYTES / 4 {
+                if freed >= CONTAINER_BYTES / 2 {
                     break;
                 }
             }
@@ -107,8 +99,23 @@ impl Connection {
         Holder::Connection(self.id)
     }
 
-    pub(super) fn empty_permit(&self) -> Permit {
-        self.outbox.quota.empty(self.holder())
+    pub(super) fn reply_quota(&self) -> Arc<NestedQuota> {
+        self.outbox.quota.clone()
+    }
+
+    /// Ties the permit to the reply's bytes.
+    pub(super) fn attach(self: &Arc<Self>, bytes: Bytes, permit: NestedPermit) -> Bytes {
+        let (unsent, progress) = &mut *self.unsent.lock();
+        if *unsent == 0 {
+            *progress = Instant::now();
+        }
+        *unsent += permit.amount();
+        Bytes::from_owner(Unsent { bytes, permit, connection: self.clone() })
+    }
+
+    /// Notes that the socket has taken bytes of a reply, so the client is reading.
+    pub fn note_progress(&self) {
+        self.unsent.lock().1 = Instant::now();
     }
 }
 
@@ -118,41 +125,7 @@ impl Drop for Connection {
     }
 }
 
-impl Outgoing {
-    pub(super) fn new(bytes: Bytes, permit: Option<Permit>, connection: &Arc<Connection>) -> Self {
-        let unsent = permit.map(|permit| {
-            let (bytes, progress) = &mut *connection.unsent.lock();
-            if *bytes == 0 {
-                *progress = Instant::now();
-            }
-            *bytes += permit.amount();
-            Unsent { permit, connection: connection.clone() }
-        });
-        Self { rest: bytes, unsent }
-    }
-}
-
-/// The transport asks for a piece once the client has made room for the one before.
-impl Iterator for Outgoing {
-    type Item = Bytes;
-
-    fn next(&mut self) -> Option<Bytes> {
-        if let Some(unsent) = self.unsent.as_ref().filter(|_| self.rest.len() > PIECE_BYTES) {
-            // The first piece is taken without any help from the client.
-            if self.rest.len() < unsent.permit.amount() {
-                unsent.connection.unsent.lock().1 = Instant::now();
-            }
-            return Some(self.rest.split_to(PIECE_BYTES));
-        }
-        let bytes = Some(std::mem::take(&mut self.rest)).filter(|bytes| !bytes.is_empty())?;
-        Some(match self.unsent.take() {
-            Some(unsent) => Bytes::from_owner(LastPiece { bytes, _unsent: unsent }),
-            None => bytes,
-        })
-    }
-}
-
-impl AsRef<[u8]> for LastPiece {
+impl AsRef<[u8]> for Unsent {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
@@ -160,7 +133,6 @@ impl AsRef<[u8]> for LastPiece {
 
 impl Drop for Unsent {
     fn drop(&mut self) {
-        let unsent = &mut *self.connection.unsent.lock();
-        *unsent = (unsent.0 - self.permit.amount(), Instant::now());
+        self.connection.unsent.lock().0 -= self.permit.amount();
     }
 }

@@ -13,7 +13,7 @@ use futures_util::{
 
 use super::{
     call::{Call, Service},
-    outbox::{Connection, Outgoing},
+    outbox::Connection,
 };
 use crate::{
     access::Caller,
@@ -71,7 +71,7 @@ impl Drop for Tally {
 impl Service {
     /// Runs a call. `answer` reads its request, does the work, and encodes the replies. When the
     /// deadline passes the work is dropped, which stops a query and withdraws a waiting write.
-    pub async fn serve<F>(&self, origin: Origin<'_>, answer: impl FnOnce(Call) -> F) -> Result<Reply<Outgoing>>
+    pub async fn serve<F>(&self, origin: Origin<'_>, answer: impl FnOnce(Call) -> F) -> Result<Reply<Bytes>>
     where
         F: Future<Output = Result<Reply<Bytes>>>,
     {
@@ -94,10 +94,10 @@ impl Service {
             }
         };
 
-        ticket.hold_request(None);
-        let count = move |bytes: Bytes| {
-            let permit = ticket.finish_reply(bytes.len());
-            Outgoing::new(bytes, permit, &connection)
+        ticket.release_request();
+        let count = move |bytes: Bytes| match ticket.finish_reply(bytes.len()) {
+            Some(permit) => connection.attach(bytes, permit),
+            None => bytes,
         };
         Ok(match reply {
             Reply::One(bytes) => {

@@ -189,7 +189,7 @@ impl Request {
             Self::Pull { queue, max_count, lease, wait } => {
                 let (lease, wait) = (duration(lease), duration(wait));
                 let pulled =
-                    store.pull(container, &PullRequest { subscription: name(queue), max_count, lease, wait }).await?;
+                    store.pull(container, PullRequest { subscription: name(queue), max_count, lease, wait }).await?;
                 let pair = |Delivery { ack_id, expiration }| (ack_id, expiration);
                 Answer::Pulled(pulled.deliveries.into_iter().map(pair).collect(), pulled.charge.0)
             }

@@ -5,7 +5,7 @@
 //!
 //! Steps run in two lanes. Every shard starts in the fast one, where a step is short. A turn that
 //! meets long work there, such as a patch of a large item or a walk over many tombstones, is dropped
-//! and run again in the slow lane, which has a thread of its own. So it holds up no other shard.
+//! and run again in the slow lane, which has threads of its own. So it holds up no other shard.
 
 use std::{
     sync::Arc,

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// How long a read waits for a slot before it is refused.
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
+pub const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Lanes {
     /// Queries of one partition, statistics, forecasts and previews.
@@ -34,7 +34,7 @@ impl Default for Lanes {
         Self {
             short_reads: slots(4, 6, "queries and counts"),
             scans: slots(3, 4, "queries of whole containers"),
-            paced_queries: slots(2, 2, "throttled queries"),
+            paced_queries: slots(2, 3, "throttled queries"),
             backups: slots(6, 6, "backups"),
             metrics: slots(1, 1, "scrapes"),
         }

@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -63,11 +64,22 @@ impl Pool {
         };
         // On a networked backend every read waits for its own round trips, so it gets a thread at once.
         let patience = if self.traits.shared { Duration::ZERO } else { PATIENCE };
-        if self.state.lock().push(holder, Box::new(job), patience) {
-            let state = self.state.clone();
-            tokio::task::spawn_blocking(move || drain(&state));
+        let start_thread = |wanted: bool| {
+            if wanted {
+                let state = self.state.clone();
+                tokio::task::spawn_blocking(move || drain(&state));
+            }
+            wanted
+        };
+        let mut answer = answer.map(|answer| answer.map_err(|_| Error::internal("a read panicked"))?);
+        if !start_thread(self.state.lock().push(holder, Box::new(job), patience)) {
+            // The threads may all be in long reads, and no later read may come to notice that.
+            match tokio::time::timeout(PATIENCE, &mut answer).await {
+                Ok(answer) => return answer,
+                Err(_) => start_thread(self.state.lock().needs_thread(patience)),
+            };
         }
-        answer.await.map_err(|_| Error::internal("a read panicked"))?
+        answer.await
     }
 
     /// Runs long work on a thread of its own. The caller must bound how much of it runs at once.
@@ -87,8 +99,15 @@ impl State {
         if queue.len() == 1 {
             self.turns.push_back(holder);
         }
-        let next = self.turns.front().and_then(|holder| self.queues.get(holder)?.front());
-        let waiting_since = next.map(|(since, _)| *since).max(self.last_start).unwrap_or(now);
+        self.needs_thread(patience)
+    }
+
+    /// True if the caller must start a thread.
+    fn needs_thread(&mut self, patience: Duration) -> bool {
+        let Some((since, _)) = self.turns.front().and_then(|holder| self.queues.get(holder)?.front()) else {
+            return false;
+        };
+        let (now, waiting_since) = (Instant::now(), self.last_start.map_or(*since, |start| start.max(*since)));
         let start = self.threads == 0 || (self.threads < THREADS && now - waiting_since >= patience);
         if start {
             (self.threads, self.last_start) = (self.threads + 1, Some(now));
@@ -118,5 +137,19 @@ fn drain(state: &Mutex<State>) {
     while let Some(job) = next() {
         // A read that panics fails alone, as its reply is dropped; the queue behind it goes on.
         let _ = catch_unwind(AssertUnwindSafe(job));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_lone_read_does_not_wait_for_a_long_one() {
+        let pool = Pool::new(Traits { writers: 1, shards_per_transaction: 1, shared: false, blocks: true });
+        let (release, released) = std::sync::mpsc::channel();
+        let long = pool.run(Holder::Anyone, move || Ok(released.recv_timeout(Duration::from_secs(60))));
+        let (long, short) = tokio::join!(long, pool.run(Holder::Anyone, move || Ok(release.send(()))));
+        assert!(long.unwrap().is_ok() && short.unwrap().is_ok());
     }
 }

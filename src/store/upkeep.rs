@@ -12,6 +12,8 @@ use crate::{
     storage::Lane,
 };
 
+/// A shard is with one thread at a time, so it takes this many slow shards to delay another.
+const SLOW_THREADS: usize = 3;
 const TEND_INTERVAL: Duration = Duration::from_millis(250);
 const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 /// How often other nodes' commits are looked for, while a subscriber waits on this one.
@@ -29,8 +31,8 @@ impl Threads {
     pub fn spawn(actor: &Arc<Actor>) -> Result<Self> {
         let (mut threads, traits) = (Self::default(), actor.storage.traits());
         let running = Arc::new(());
-        let lanes = std::iter::repeat_n(Lane::Fast, traits.writers).chain([Lane::Slow]);
-        for (lane, running) in lanes.zip(std::iter::repeat_n(running, traits.writers + 1)) {
+        let lanes = std::iter::repeat_n(Lane::Fast, traits.writers).chain([Lane::Slow; SLOW_THREADS]);
+        for (lane, running) in lanes.zip(std::iter::repeat_n(running, traits.writers + SLOW_THREADS)) {
             threads.add(actor, "lapsedb-actor", move |actor| {
                 actor.run(lane);
                 // Only the actor may commit, so the last of its threads to end is the one that closes storage.

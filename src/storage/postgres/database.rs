@@ -45,7 +45,7 @@ pub struct Database {
     pub clock: Clock,
     checker: Mutex<Option<Connection>>,
     route: Mutex<Route>,
-    pools: Pools,
+    pub pools: Pools,
 }
 
 #[derive(Clone, Default)]

@@ -19,6 +19,8 @@ mod write;
 
 use std::{path::Path, sync::Arc};
 
+use tokio::sync::OwnedSemaphorePermit;
+
 pub use self::{
     connection::{Connection, Failure, LONG_STATEMENT_TIMEOUT, Statement},
     database::Upgrade,
@@ -50,10 +52,10 @@ impl Postgres {
         self.0.database.connection()
     }
 
-    fn session(&self, begin: &'static str) -> Result<Box<Session>> {
+    fn session(&self, begin: &'static str, _snapshot_slot: Option<OwnedSemaphorePermit>) -> Result<Box<Session>> {
         let mut connection = self.connection()?;
         connection.begin(begin);
-        Ok(Box::new(Session { connection, locked: Vec::new(), inner: self.0.clone() }))
+        Ok(Box::new(Session { connection, locked: Vec::new(), inner: self.0.clone(), _snapshot_slot }))
     }
 }
 
@@ -63,11 +65,14 @@ impl Storage for Postgres {
     }
 
     fn snapshot(&self) -> Result<Box<dyn Snapshot>> {
-        Ok(self.session("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")?)
+        Ok(self.session(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY",
+            Some(self.0.database.pools.snapshot_slot()?),
+        )?)
     }
 
     fn begin(&self, _: Lane) -> Result<Box<dyn Transaction>> {
-        Ok(self.session("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '50ms'")?)
+        Ok(self.session("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '50ms'", None)?)
     }
 
     fn tend(&self) -> Result<()> {

@@ -1,10 +1,13 @@
 //! A pool of connections for each host in the URL.
 
-use std::{path::Path, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use deadpool_postgres::{Hook, HookError, Manager, Pool, PoolError};
 use rustls::RootCertStore;
-use tokio::runtime::{Handle, Runtime};
+use tokio::{
+    runtime::{Handle, Runtime},
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
 use tokio_postgres::config::SslMode;
 use tokio_util::sync::CancellationToken;
 
@@ -12,10 +15,14 @@ use super::{
     connection::{Connection, Failure},
     url::{self, misconfigured},
 };
-use crate::{model::Result, tls};
+use crate::{
+    model::{Error, Result},
+    tls,
+};
 
-/// The store's writers, its short and long reads, and its upkeep: no one waits for a connection.
 const CONNECTIONS: usize = 30;
+/// The rest are for the store's writers and its upkeep, which must never wait behind reads.
+const SNAPSHOTS: usize = 19;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Every statement is a walk of one index, but tables grow from empty to huge faster than their
@@ -30,6 +37,7 @@ const SETTINGS: &str = "
 
 pub struct Pools {
     pools: Vec<Pool>,
+    snapshots: Arc<Semaphore>,
     handle: Handle,
     /// Drives the connections, whatever runtime the store's users have.
     runtime: Option<Runtime>,
@@ -66,11 +74,25 @@ impl Pools {
             .enable_all()
             .build()
             .map_err(misconfigured)?;
-        Ok(Self { pools, handle: runtime.handle().clone(), runtime: Some(runtime) })
+        Ok(Self {
+            pools,
+            snapshots: Arc::new(Semaphore::new(SNAPSHOTS)),
+            handle: runtime.handle().clone(),
+            runtime: Some(runtime),
+        })
     }
 
     pub fn host_count(&self) -> usize {
         self.pools.len()
+    }
+
+    /// Leave to use a connection for a snapshot.
+    pub fn snapshot_slot(&self) -> Result<OwnedSemaphorePermit> {
+        let slot = self.snapshots.clone().acquire_owned();
+        let slot = self.handle.block_on(async { tokio::time::timeout(CONNECT_TIMEOUT, slot).await });
+        slot.ok()
+            .and_then(Result::ok)
+            .ok_or_else(|| Error::overloaded("reads are using all their database connections"))
     }
 
     pub fn connect(&self, host: usize, abandoned: CancellationToken) -> Result<Connection, Failure> {

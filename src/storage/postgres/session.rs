@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Instant};
 
+use tokio::sync::OwnedSemaphorePermit;
+
 use super::{
     connection::{Connection, Failure, Statement},
     contention::Contention,
@@ -21,6 +23,7 @@ pub struct Session {
     /// The shards whose rows it holds, as they were stored. One that it is creating is `None`.
     pub locked: Vec<(Name, Option<Arc<Shard>>)>,
     pub inner: Arc<Inner>,
+    pub _snapshot_slot: Option<OwnedSemaphorePermit>,
 }
 
 /// Selects what [`rows::shard_row`] reads, and then the time.

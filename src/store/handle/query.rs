@@ -9,7 +9,8 @@ use super::store::{LongView, Store};
 use crate::{
     model::{Body, Damage, Error, ItemKey, Name, PartitionKey, PartitionKeyPath, RequestUnits, Result, Timestamp},
     query::{Query, QueryError, Run},
-    quota::Holder,
+    quota::{Holder, Permit},
+    store::lanes::LONGEST_WAIT,
 };
 
 const FIRST_CHUNK_ITEMS: usize = 32;
@@ -18,7 +19,6 @@ const CHUNK_BYTES: usize = 1 << 20;
 /// A query that streams ends its page after this many items, so that a rare match is no long silence.
 const PAGE_SCAN_ITEMS: usize = 100_000;
 
-#[derive(Clone)]
 pub struct QueryRequest {
     pub text: String,
     /// Names, and values as JSON.
@@ -92,12 +92,19 @@ impl Store {
                     self.clock().sleep(delay).await;
                 }
                 Progress::Done { exhausted } => {
-                    let page = pool.run_alone(move || scan.finish(exhausted)).await?;
-                    self.ticket.reserve_reply(page.rows.iter().map(String::len).sum())?;
-                    return Ok(page);
+                    let (page, _slot) = pool.run_alone(move || scan.finish(exhausted)).await?;
+                    return self.wait_for_room(page.rows.iter().map(String::len).sum()).await.map(|()| page);
                 }
             }
         }
+    }
+
+    /// A page's size is known only once it is made and paid for. It waits in its slot, which bounds
+    /// how many do, and not for long, since that keeps other queries waiting.
+    async fn wait_for_room(&self, bytes: usize) -> Result<()> {
+        let Err(no_room) = self.ticket.reserve_reply(bytes) else { return Ok(()) };
+        let Some(room) = self.ticket.wait_for_room() else { return Err(no_room) };
+        tokio::time::timeout(LONGEST_WAIT, room).await.map_err(|_| no_room)
     }
 }
 
@@ -166,17 +173,20 @@ impl Scan {
         Ok(if exhausted || paused { Progress::Done { exhausted } } else { Progress::More })
     }
 
-    fn finish(mut self, exhausted: bool) -> Result<QueryPage> {
+    fn finish(mut self, exhausted: bool) -> Result<(QueryPage, Permit)> {
         if self.charge.0 == 0.0 {
             self.charge = RequestUnits::LOOKUP;
             self.long.view.spend(self.charge)?;
         }
         let page = self.run.finish(exhausted)?;
-        Ok(QueryPage {
-            damage: self.damage.unwrap_or_default(),
-            rows: page.rows,
-            resume: page.resume,
-            charge: self.charge,
-        })
+        Ok((
+            QueryPage {
+                damage: self.damage.unwrap_or_default(),
+                rows: page.rows,
+                resume: page.resume,
+                charge: self.charge,
+            },
+            self.long.slot,
+        ))
     }
 }

@@ -31,8 +31,8 @@ pub struct Delivery {
 }
 
 impl Store {
-    pub async fn pull(&self, name: &Name, request: &PullRequest) -> Result<Pulled> {
-        let leased = self.wait_for_leases(name, request).await?;
+    pub async fn pull(&self, name: &Name, request: PullRequest) -> Result<Pulled> {
+        let leased = self.wait_for_leases(name, &request).await?;
         self.read_view(name, move |view| {
             let mut charge = leased.charge;
             // An empty pull was admitted by the actor, so it is not throttled after its wait.
@@ -57,6 +57,8 @@ impl Store {
             if !leased.leases.is_empty() || wait.is_zero() {
                 return Ok(leased);
             }
+            // Room may have been granted for an event that another worker then took.
+            self.ticket.release_reply();
             let ready = self.clock().sleep(self.inner.reader.time.until(leased.ready_time).min(wait + wait));
             let woken = async {
                 if first_in_queue.is_none() {

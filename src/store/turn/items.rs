@@ -10,8 +10,8 @@ use crate::{
     storage::Lane,
 };
 
-/// A command whose patches scan more than this takes over a millisecond, and goes to the slow lane.
-const FAST_PATCH_BYTES: usize = 256 << 10;
+/// A command whose patches scan more than this may take several milliseconds, and goes to the slow lane.
+const FAST_PATCH_BYTES: usize = 1 << 20;
 /// Roughly what an item takes in a reply, beside its body and its key.
 const ENVELOPE_BYTES: usize = 300;
 
@@ -46,13 +46,16 @@ impl Turn<'_> {
 
     /// At least as many bytes as the items of the operations' reply take.
     pub(super) fn reply_bytes(&self, operations: &[Operation]) -> usize {
-        let sent: usize = operations.iter().map(Operation::bytes).sum();
-        let bytes = |operation: &Operation| match &operation.action {
-            // The item may be one that an earlier operation of the batch wrote.
-            Action::Get(_) | Action::Patch(..) => self.body_read_by(operation).map_or(0, Header::reply_bytes) + sent,
+        let bytes = |(index, operation): (usize, &Operation)| match &operation.action {
+            Action::Get(_) | Action::Patch(..) => {
+                // The item may have been written or grown by the batch's earlier operations.
+                let same_item = operations[..=index].iter().filter(|other| other.key() == operation.key());
+                self.body_read_by(operation).map_or(0, Header::reply_bytes)
+                    + same_item.map(Operation::bytes).sum::<usize>()
+            }
             _ => operation.bytes(),
         };
-        operations.iter().map(|operation| bytes(operation) + ENVELOPE_BYTES).sum::<usize>().min(limits::REPLY_BYTES)
+        operations.iter().enumerate().map(|each| bytes(each) + ENVELOPE_BYTES).sum::<usize>().min(limits::REPLY_BYTES)
     }
 
     pub(super) fn write(&mut self, operation: &Operation) -> Result<Outcome> {

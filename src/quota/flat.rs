@@ -1,9 +1,4 @@
-//! A bound on memory or slots that no one holder can exhaust.
-//!
-//! A holder may take more only while what it then has stays below a fixed multiple of what is left
-//! free. Network switches share their buffers among ports in the same way, as *dynamic thresholds*.
-//! So one holder can use most of an idle quota, busy holders end up with equal shares, and some room
-//! stays free for a newcomer.
+//! A quota that its holders share as equals.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -88,6 +83,11 @@ impl Quota {
         self.release(&holder, 0);
         // A waiter is removed unanswered only after this future has been dropped.
         granted.await.unwrap_or_else(|_| self.empty(holder))
+    }
+
+    /// Whether it has a permit or a clone.
+    pub(super) fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 
     /// Whether so little is free that a newcomer may soon find no room.
@@ -176,16 +176,10 @@ impl Permit {
         }
     }
 
-    /// Moves the whole amount into a new permit.
-    pub fn split_off(&mut self) -> Self {
-        Self { quota: self.quota.clone(), holder: self.holder.clone(), amount: std::mem::take(&mut self.amount) }
-    }
-
     /// Gives back what it has, and waits for `amount`.
-    pub fn exchange(&mut self, amount: usize) -> impl Future<Output = Self> + use<> {
+    pub async fn wait_for(&mut self, amount: usize) {
         self.resize(0);
-        let (quota, holder) = (self.quota.clone(), self.holder.clone());
-        async move { quota.take(holder, amount).await }
+        *self = self.quota.take(self.holder.clone(), amount).await;
     }
 }
 
