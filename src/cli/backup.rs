@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     clock::Clock,
+    migrate::Purpose,
     model::{ItemKey, Name, quote},
     proto::BackupRequest,
     store::restore::{self, Contents, Options},
@@ -104,7 +105,7 @@ impl Restore {
                 time(contents),
             )));
         }
-        let storage = self.location.backend().open(&clock)?;
+        let storage = self.location.backend().open(&clock, Purpose::Restore)?;
         restore::restore(&*storage, &clock, from_the_start("Restoring", &file)?, options)?;
         summarize(
             output,

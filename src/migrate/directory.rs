@@ -1,12 +1,12 @@
 //! Upgrades a data directory of format 1.
 //!
-//! 1. The old files are only read, and a whole new store is built in the folder `upgrade`. A run that
+//! 1. The old files are only read, and a whole new store is built in the folder [`DRAFT`]. A run that
 //!    is killed now has changed nothing, and the next one starts that folder afresh.
 //! 2. The file `format` is replaced. That is the commit: an old program now refuses the directory.
 //! 3. The new files move up over the old ones. A run that is killed now is finished by the next.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     io,
     ops::{ControlFlow, Range},
     path::Path,
@@ -16,7 +16,10 @@ use std::{
 
 use prost::Message;
 
-use super::format1::{self, decode};
+use super::{
+    Purpose,
+    format1::{self, decode},
+};
 use crate::{
     model::{Error, Event, Header, Kind, Lease, Reason, Result, Shard},
     storage::{
@@ -32,6 +35,8 @@ use crate::{
 
 const OLD_FORMAT: &str = "lapsedb 1";
 const NEW_FORMAT: &str = "lapsedb 2";
+/// A folder of this name is removed without asking, so it must be one that no operator would choose.
+const DRAFT: &str = "format-2.draft";
 const COMMIT_BYTES: usize = 4 << 20;
 /// What the keys and headers of one item or event are expected to take, and the engine's own files.
 const RECORD_BYTES: u64 = 500;
@@ -39,36 +44,50 @@ const SPARE_BYTES: u64 = 8 << 20;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Does nothing unless the directory has format 1, or an upgrade that was cut short.
-pub fn upgrade_directory(path: &Path) -> Result<()> {
-    let draft = path.join("upgrade");
+pub fn upgrade_directory(path: &Path, purpose: Purpose) -> Result<()> {
+    let draft = path.join(DRAFT);
     let has_format = |format| fs::read_to_string(path.join("format")).is_ok_and(|text| text.trim_end() == format);
     if !(has_format(OLD_FORMAT) || has_format(NEW_FORMAT) && draft.exists()) {
         return Ok(());
     }
     let failed = |error: io::Error| refusal(path, format!("cannot be upgraded: {error}"));
     let lock = File::create(path.join("lock")).map_err(failed)?;
-    lock.try_lock().map_err(|_| refusal(path, "is in use by another lapsedb process"))?;
+    lock.try_lock().map_err(|error| match error {
+        TryLockError::WouldBlock => refusal(path, "is in use by another lapsedb process"),
+        TryLockError::Error(error) => failed(error),
+    })?;
 
-    if has_format(OLD_FORMAT) {
-        remove(&draft).map_err(failed)?;
-        // If the draft cannot be removed now, the next run removes it.
-        build(path, &draft).inspect_err(|_| drop(remove(&draft)))?;
-        disk::replace_file(path, "format", format!("{NEW_FORMAT}\n").as_bytes()).map_err(failed)?;
-    }
-    if draft.exists() {
-        move_up(&draft, path).map_err(failed)?;
-        tracing::info!("the data directory has been upgraded to format 2");
-    }
-    lock.unlock().map_err(failed)
+    let upgrade = || {
+        if has_format(OLD_FORMAT) {
+            remove(&draft).map_err(failed)?;
+            let commit = |()| disk::replace_file(path, "format", format!("{NEW_FORMAT}\n").as_bytes()).map_err(failed);
+            build(path, &draft, purpose).and_then(commit).inspect_err(|_| {
+                // The commit can fail after it has taken effect, and the draft is then the store.
+                if has_format(OLD_FORMAT) {
+                    // What cannot be removed now, the next run removes.
+                    let _ = (remove(&draft), remove(&path.join("format.new")));
+                }
+            })?;
+        }
+        if draft.exists() {
+            move_up(&draft, path).map_err(failed)?;
+            tracing::info!("the data directory has been upgraded to format 2");
+        }
+        Ok(())
+    };
+    let outcome = upgrade();
+    // Closing would not unlock it while a child process that is being started shares the descriptor.
+    outcome.and(lock.unlock().map_err(failed))
 }
 
-fn build(path: &Path, draft: &Path) -> Result<()> {
+fn build(path: &Path, draft: &Path, purpose: Purpose) -> Result<()> {
     let old = disk::read_only(path)?;
     let mut shards = Vec::new();
     old.scan(Table::Shards.all().range(), &mut { usize::MAX }, &mut |_, value| {
         shards.push(Arc::new(decode::<format1::Container>(value)?.into_shard()?));
         Ok(ControlFlow::Continue(()))
     })?;
+    purpose.check(&shards.iter().map(|shard| shard.settings.restoring).collect::<Vec<_>>())?;
 
     let size = |Shard { state, .. }: &Shard| {
         state.items.bytes + state.log.stored_bytes + (state.items.count + state.log.stored_count) * RECORD_BYTES
@@ -76,14 +95,10 @@ fn build(path: &Path, draft: &Path) -> Result<()> {
     let needed = shards.iter().map(|shard| size(shard)).sum::<u64>() + SPARE_BYTES;
     let free = rustix::fs::statvfs(path).map(|space| space.f_bavail * space.f_frsize);
     let free = free.map_err(|error| refusal(path, format!("cannot be upgraded: {error}")))?;
+    let megabytes = needed.div_ceil(1_000_000);
     let no_room = |cause: String| {
-        let megabytes = needed.div_ceil(1_000_000);
-        refusal(
-            path,
-            format!(
-                "needs about {megabytes} MB of free space to be upgraded to format 2, and {cause}; nothing was changed"
-            ),
-        )
+        let need = format!("needs {megabytes} MB of free space or more to be upgraded to format 2");
+        refusal(path, format!("{need}, and {cause}; nothing was changed"))
     };
     if free < needed {
         return Err(no_room(format!("has {} MB", free / 1_000_000)));
@@ -94,11 +109,7 @@ fn build(path: &Path, draft: &Path) -> Result<()> {
         2 * (state.items.count + state.log.stored_count + leases) + state.items.index_counts.iter().sum::<u64>()
     };
     let expected = shards.iter().map(|shard| keys(shard)).sum();
-    tracing::info!(
-        containers = shards.len(),
-        megabytes = needed / 1_000_000,
-        "upgrading the data directory to format 2"
-    );
+    tracing::info!(containers = shards.len(), megabytes, "upgrading the data directory to format 2");
     let copy = || {
         let mut copier = Copier {
             new: Disk::open(draft)?,
@@ -112,9 +123,13 @@ fn build(path: &Path, draft: &Path) -> Result<()> {
         copier.commit()?;
         copier.new.close()
     };
-    copy().map_err(|error| match error.kind() {
-        Kind::Unavailable | Kind::Uncertain => no_room("its disk is full or failing".to_owned()),
-        _ => error,
+    copy().map_err(|error| {
+        if !(matches!(error.kind(), Kind::Unavailable | Kind::Uncertain) || error.is(Reason::DataDirectory)) {
+            return error;
+        }
+        // The engine's own advice is for a running server, so it is kept out of the refusal.
+        tracing::error!(%error, "the copy failed");
+        no_room("its disk is full or failing".to_owned())
     })
 }
 
@@ -171,7 +186,14 @@ impl Copier {
     }
 
     fn commit(&mut self) -> Result<()> {
-        self.new.commit(std::mem::take(&mut self.writes))?;
+        // A stall means that compaction is behind, as on a slow disk. Nothing was written, and no caller waits.
+        while let Err(error) = self.new.commit(self.writes.clone()) {
+            if !error.is(Reason::StorageStalled) {
+                return Err(error);
+            }
+            tracing::warn!("the upgrade is waiting for the disk");
+        }
+        self.writes.clear();
         self.bytes = 0;
         if self.reported.elapsed() >= PROGRESS_INTERVAL {
             self.reported = Instant::now();

@@ -1,17 +1,18 @@
 //! Upgrades a PostgreSQL schema of version 1, in one transaction that rewrites no item or event.
 //!
 //! The table that every commit of an old node locks first is renamed, so from the moment of the
-//! upgrade such a node can write nothing.
+//! upgrade such a node can write nothing. Until that moment old nodes go on serving.
 
-use std::slice;
+use std::{slice, time::Instant};
 
 use prost::Message;
+use tokio_postgres::error::SqlState;
 
-use super::format1;
+use super::{Purpose, format1};
 use crate::{
     model::{Error, Reason, Result},
     storage::{
-        postgres::{Connection, Failure, LONG_STATEMENT_TIMEOUT, Statement},
+        postgres::{Connection, Failure, LONG_STATEMENT_TIMEOUT, Statement, Upgrade},
         records::ShardRecord,
     },
 };
@@ -20,6 +21,11 @@ const BATCH_CONTAINERS: i64 = 500;
 
 /// An old node takes its first lock on `containers`, so taking that one first cannot deadlock with it.
 const LOCK: &str = "LOCK lapsedb.containers, lapsedb.items, lapsedb.events, lapsedb.leases";
+/// Old nodes queue up behind a lock that is waiting, so the wait is cut short. It must outlast
+/// `deadlock_timeout`, one second by default, after which an autovacuum gives way.
+const LIMIT_LOCK_WAIT: &str = "SET LOCAL lock_timeout = '1500ms'; SAVEPOINT unlocked";
+/// The database does the sleeping, because other nodes end a transaction that is idle.
+const LET_OLD_NODES_SERVE: &str = "ROLLBACK TO unlocked; SELECT pg_sleep(5)";
 
 const BEFORE: &str = r#"
     ALTER TABLE lapsedb.containers RENAME TO shards;
@@ -37,21 +43,29 @@ const BEFORE: &str = r#"
         PRIMARY KEY (shard, id)
     ) WITH (fillfactor = 50)"#;
 
-const AFTER: &str = "ALTER TABLE lapsedb.shards DROP record; INSERT INTO lapsedb.schema_version VALUES (2)";
+const AFTER: &str = "ALTER TABLE lapsedb.shards DROP record; UPDATE lapsedb.schema_version SET version = 2";
+
+pub fn schema_upgrade(purpose: Purpose) -> Upgrade {
+    match purpose {
+        Purpose::Serve => |connection| upgrade(connection, Purpose::Serve),
+        Purpose::Restore => |connection| upgrade(connection, Purpose::Restore),
+    }
+}
 
 /// Of nodes that start together, one upgrades the schema and the others wait for it.
-pub fn upgrade_schema(connection: &mut Connection) -> Result<()> {
-    tracing::info!("upgrading the schema to version 2; this waits for the database's open transactions");
-    let wait_for = |connection: &Connection, sql| {
-        connection.pipeline(LONG_STATEMENT_TIMEOUT, slice::from_ref(&Statement { sql, parameters: Vec::new() }))
-    };
+fn upgrade(connection: &mut Connection, purpose: Purpose) -> Result<()> {
+    tracing::info!("upgrading the schema to version 2");
     connection.begin("BEGIN ISOLATION LEVEL READ COMMITTED");
     connection.flush().map_err(failed)?;
     wait_for(connection, "LOCK lapsedb.schema_version IN EXCLUSIVE MODE").map_err(failed)?;
     let version =
         connection.query("SELECT max(version) FROM lapsedb.schema_version", &[], |row| row.try_get::<_, i32>(0));
     if version.map_err(failed)? == [1] {
-        wait_for(connection, LOCK).and_then(|()| connection.script(BEFORE)).map_err(failed)?;
+        if purpose == Purpose::Restore {
+            let sql = "SELECT DISTINCT (record ->> 'restoring')::boolean FROM lapsedb.containers";
+            purpose.check(&connection.query(sql, &[], |row| row.try_get(0)).map_err(failed)?)?;
+        }
+        lock_tables(connection).and_then(|()| connection.script(BEFORE)).map_err(failed)?;
         let mut after = String::new();
         while let Some(last) = convert_containers(connection, &after)? {
             after = last;
@@ -61,6 +75,25 @@ pub fn upgrade_schema(connection: &mut Connection) -> Result<()> {
     connection.commit()?;
     tracing::info!("the schema has been upgraded to version 2");
     Ok(())
+}
+
+fn lock_tables(connection: &Connection) -> Result<(), Failure> {
+    let is_contention =
+        |failure: &Failure| failure.is(&SqlState::LOCK_NOT_AVAILABLE) || failure.is(&SqlState::T_R_DEADLOCK_DETECTED);
+    let start = Instant::now();
+    connection.script(LIMIT_LOCK_WAIT)?;
+    while let Err(failure) = wait_for(connection, LOCK) {
+        if !is_contention(&failure) || start.elapsed() > LONG_STATEMENT_TIMEOUT {
+            return Err(failure);
+        }
+        tracing::warn!("the upgrade is waiting for a long transaction to end, such as a backup");
+        connection.script(LET_OLD_NODES_SERVE)?;
+    }
+    connection.script("RELEASE unlocked; SET LOCAL lock_timeout = 0")
+}
+
+fn wait_for(connection: &Connection, sql: &'static str) -> Result<(), Failure> {
+    connection.pipeline(LONG_STATEMENT_TIMEOUT, slice::from_ref(&Statement { sql, parameters: Vec::new() }))
 }
 
 /// Converts the next few containers' records, and returns the name of the last.

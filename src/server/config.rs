@@ -33,14 +33,14 @@ pub enum Backend {
 
 impl Backend {
     /// Blocks until the store is open. One of an earlier format is upgraded first.
-    pub(crate) fn open(&self, clock: &Clock) -> Result<Box<dyn Storage>> {
+    pub(crate) fn open(&self, clock: &Clock, purpose: migrate::Purpose) -> Result<Box<dyn Storage>> {
         Ok(match self {
             Self::Directory(path) => {
-                migrate::upgrade_directory(path)?;
+                migrate::upgrade_directory(path, purpose)?;
                 Box::new(Embedded::on_disk(path)?)
             }
             Self::Postgres { url, authority } => {
-                Box::new(Postgres::connect(url, authority.as_deref(), clock.clone(), migrate::upgrade_schema)?)
+                Box::new(Postgres::connect(url, authority.as_deref(), clock.clone(), migrate::schema_upgrade(purpose))?)
             }
             Self::Memory => Box::new(Embedded::in_memory()?),
         })

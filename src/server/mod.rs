@@ -18,6 +18,7 @@ use crate::{
     access::Tokens,
     console,
     grpc::{Grpc, Planes},
+    migrate::Purpose,
     model::{Error, Reason, Result},
     service::{Connection, Service},
     store::{Health, Store},
@@ -51,7 +52,10 @@ impl Server {
         let (admin, admin_address) = bind(config.admin_listen).await?.unzip();
         // Opened first so that a second server on the same directory is told that, not of the default port.
         let (backend, clock, accept_clock) = (config.backend.clone(), config.clock.clone(), config.accept_clock);
-        let store = tokio::task::spawn_blocking(move || Store::start(backend.open(&clock)?, clock, accept_clock)).await;
+        let store = tokio::task::spawn_blocking(move || {
+            Store::start(backend.open(&clock, Purpose::Serve)?, clock, accept_clock)
+        })
+        .await;
         let store = store.map_err(|_| Error::internal("opening the store panicked"))??;
 
         let stopping = CancellationToken::new();

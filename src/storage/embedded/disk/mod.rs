@@ -34,7 +34,6 @@ use std::{
 
 use parking_lot::{Mutex, MutexGuard};
 
-#[allow(unused_imports, reason = "for migrations")]
 pub use self::folder::replace_file;
 use self::{
     cleaner::TOLERATED_WASTE_BYTES,
@@ -215,7 +214,6 @@ impl Drop for Disk {
 
 /// Reads the engine of a data directory as a start would find it, also after a crash. It takes no
 /// lock, ignores the `format` file and changes no file, so the caller must keep writers away.
-#[allow(dead_code, reason = "for migrations")]
 pub fn read_only(path: &Path) -> Result<Arc<dyn View>> {
     Ok(Arc::new(manifest::read(&Folder(path.join("engine")), directory::high_water(path)?, new_cache())?))
 }
