@@ -9,6 +9,7 @@ mod outage;
 mod plans;
 mod setup;
 mod sharing;
+mod upgrade;
 
 use std::process::Command;
 

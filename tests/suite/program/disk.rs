@@ -126,10 +126,10 @@ async fn durable_when_a_sync_fails() {
     restart_and_check(server, &data, 4).await;
 }
 
-struct Tmpfs(TempDir);
+pub struct Tmpfs(pub TempDir);
 
 impl Tmpfs {
-    fn mount(&self, options: &str) {
+    pub fn mount(&self, options: &str) {
         assert!(
             Command::new("mount")
                 .args(["-t", "tmpfs", "-o", options, "tmpfs"])

@@ -17,6 +17,8 @@ mod serve;
 #[cfg(target_os = "linux")]
 mod slow_disk;
 mod space;
+#[cfg(target_os = "linux")]
+mod upgrade;
 
 use std::{
     fs,

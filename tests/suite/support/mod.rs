@@ -1,6 +1,7 @@
 //! Servers and clients for the tests.
 
 mod client;
+pub mod format1;
 mod node;
 mod process;
 mod raw;
