@@ -12,29 +12,40 @@ use tonic::Code;
 
 use super::*;
 
-const YEAR: i32 = 365 * 24 * 60 * 60;
+pub const YEAR: i32 = 365 * 24 * 60 * 60;
 
-struct Site {
-    clock: ManualClock,
-    shell: Shell,
+pub(super) struct Site {
+    pub clock: ManualClock,
+    pub shell: Shell,
     server: Server,
-    client: Client,
+    pub client: Client,
 }
 
 impl Site {
     async fn an_hour_ago() -> Self {
-        let clock = ManualClock::new(SystemTime::now() - Duration::from_secs(3600));
+        Self::at(SystemTime::now() - Duration::from_secs(3600)).await
+    }
+
+    pub async fn at(time: SystemTime) -> Self {
+        let clock = ManualClock::new(time);
         let server = Server::start(Config::for_test(&clock)).await.unwrap();
         Self { shell: Shell::new(server.endpoint()), client: Client::new(&server.endpoint()), server, clock }
     }
 
-    fn advance(&self, seconds: u64) {
+    pub fn advance(&self, seconds: u64) {
         self.clock.advance(Duration::from_secs(seconds));
     }
 
     /// Restores the file `backup` into a new store, and serves that.
     async fn restored(&self, flags: &str) -> (Server, Client) {
-        let (location, backend) = match std::env::var("LAPSEDB_TEST_POSTGRES") {
+        let (location, backend) = self.new_store().await;
+        self.shell.run(format!("restore backup {location} {flags}").trim_end()).await.ok();
+        self.serve(backend).await
+    }
+
+    /// The flag that names a store that does not exist yet, and the same store for a server.
+    pub async fn new_store(&self) -> (String, Backend) {
+        match std::env::var("LAPSEDB_TEST_POSTGRES") {
             Ok(server) => {
                 let url = new_database(&server).await;
                 (format!("--postgres {url}"), Backend::Postgres { url, authority: None })
@@ -43,9 +54,7 @@ impl Site {
                 let name = format!("data-{}", self.shell.files().len());
                 (format!("--data-dir {name}"), Backend::Directory(self.shell.path(name)))
             }
-        };
-        self.shell.run(format!("restore backup {location} {flags}").trim_end()).await.ok();
-        self.serve(backend).await
+        }
     }
 
     async fn serve(&self, backend: Backend) -> (Server, Client) {
@@ -58,13 +67,13 @@ impl Site {
 }
 
 /// Backends list in different orders.
-async fn sorted(client: &Client) -> Vec<Item> {
+pub async fn sorted(client: &Client) -> Vec<Item> {
     let mut items = client.list().await;
     items.sort_by(|left, right| left.id.cmp(&right.id));
     items
 }
 
-async fn ids(client: &Client) -> Vec<String> {
+pub async fn ids(client: &Client) -> Vec<String> {
     sorted(client).await.into_iter().map(|item| item.id).collect()
 }
 

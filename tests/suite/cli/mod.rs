@@ -4,6 +4,7 @@ mod access;
 mod backup;
 mod commands;
 mod damage;
+mod restore_clock;
 mod transfer;
 mod watch;
 
