@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     model::{Action, Body, Document, ItemKey, PartitionKeyPath, Result, limits},
+    quota::{Holder, NestedQuota},
     storage::Lane,
     store::{Step, Store, Ticket},
 };
@@ -191,6 +192,23 @@ fn a_long_patch_waits_in_the_slow_lane_and_holds_up_no_other_container() {
     (0..2).for_each(|_| rig.step());
     let Some(Ok(Answer::Items(items, _))) = (&mut slow[2]).now_or_never() else { panic!("it was not answered") };
     assert!(items[0].as_ref().unwrap().body.text().unwrap().contains(r#""number":2,"#));
+}
+
+#[test]
+fn a_pull_that_goes_back_to_waiting_gives_up_the_room_for_its_reply() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let (_entered, rig) = (runtime.enter(), Rig::new(0));
+    rig.send(Request::Subscribe { queue: 0, from_oldest: false, max_age: None }).unwrap();
+    let quota = Arc::new(NestedQuota::new(0, 1 << 20, 1 << 20, 1 << 20));
+    let ticket = Arc::new(Ticket::new(None, Some((quota.clone(), Holder::Connection(0)))));
+    ticket.reserve_reply(1 << 20).unwrap();
+    assert!(quota.is_short());
+
+    let pull = Request::Pull { queue: 0, max_count: 1, lease: HOUR, wait: HOUR };
+    let mut pull = pin!(pull.send(rig.store.with(ticket), name(0)));
+    assert!(pull.as_mut().now_or_never().is_none());
+    rig.step();
+    assert!(pull.as_mut().now_or_never().is_none() && !quota.is_short());
 }
 
 fn upsert(id: u16) -> Request {

@@ -1,6 +1,9 @@
 //! Clients that take much, and the room that is left for others. The benchmark measures the memory.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::future::{join_all, select_all};
 use lapsedb::proto::*;
@@ -120,4 +123,38 @@ async fn isolated_a_bulk_stream_takes_no_slot_until_its_first_request() {
     }
     let _open = OpenStream::written(&node).await.unwrap();
     silent.remove(0).write().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn isolated_a_pool_of_connections_leaves_room_for_another_containers_large_replies() {
+    let node = Node::with_default(None).await;
+    let other = node.on("other");
+    other.create_container(None).await;
+    node.create(sized("large", 2 << 20)).await.unwrap();
+
+    // Each leaves its reply unread. Those that get no room wait, and so never answer.
+    let request = framed(&GetItemRequest { container: node.name(), id: "large".into(), partition_key: None });
+    let get = async |_| {
+        let client = RawClient::connect(node.server.address()).await;
+        (client.send("ItemService/GetItem", &[], request.clone()).await, client)
+    };
+    let _unread = join_all((0..90).map(get)).await;
+    let all_room_is_taken = async || timeout(Duration::from_millis(300), node.get("large")).await.err();
+    eventually("the container's room to be taken", all_room_is_taken).await;
+    other.create(sized("a", 500_000)).await.unwrap();
+}
+
+#[tokio::test]
+async fn isolated_requests_that_have_barely_begun_to_arrive_hold_no_room() {
+    let node = Node::with_default(None).await;
+    let request = framed(&UpsertItemRequest { container: node.name(), json: sized("a", 2 << 20), etag: String::new() });
+    let begin = async |_| {
+        let client = RawClient::connect(node.server.address()).await;
+        let call = client.begin("ItemService/UpsertItem", &[], request.slice(..1000)).await;
+        // Calls on a connection are taken in order, so the server has seen the first once it answers this one.
+        client.send("/grpc.health.v1.Health/Check", &[], frame(false, &[])).await.end().await.unwrap();
+        (call, client)
+    };
+    let _begun = join_all((0..40).map(begin)).await;
+    node.create(sized("b", 500_000)).await.unwrap();
 }

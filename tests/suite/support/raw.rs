@@ -66,6 +66,15 @@ impl RawClient {
 
     /// Sends a whole request. `method` is a full path, or one of LapseDB's such as `ItemService/GetItem`.
     pub async fn send(&self, method: &str, headers: &[(&str, &str)], body: Bytes) -> RawCall {
+        self.start(method, headers, body, true).await
+    }
+
+    /// Sends the first bytes of a request, and never the rest.
+    pub async fn begin(&self, method: &str, headers: &[(&str, &str)], body: Bytes) -> RawCall {
+        self.start(method, headers, body, false).await
+    }
+
+    async fn start(&self, method: &str, headers: &[(&str, &str)], body: Bytes, is_whole: bool) -> RawCall {
         let package = if method.starts_with('/') { "" } else { "/lapsedb.v1." };
         let mut request = http::Request::post(format!("http://{}{package}{method}", self.address));
         for (name, value) in [("content-type", "application/grpc"), ("te", "trailers")].iter().chain(headers) {
@@ -73,7 +82,7 @@ impl RawClient {
         }
         let mut sender = self.sender.clone().ready().await.expect("an open connection");
         let (response, mut request) = sender.send_request(request.body(()).unwrap(), false).unwrap();
-        request.send_data(body, true).unwrap();
+        request.send_data(body, is_whole).unwrap();
         let (unread, headers) = Default::default();
         RawCall { request, response, body: None, unread, headers, was_compressed: false }
     }
