@@ -17,8 +17,8 @@ use std::{
 use prost::Message;
 
 use super::{
-    Purpose,
     format1::{self, decode},
+    purpose::Purpose,
 };
 use crate::{
     model::{Error, Event, Header, Kind, Lease, Reason, Result, Shard},

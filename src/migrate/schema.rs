@@ -8,7 +8,7 @@ use std::{slice, time::Instant};
 use prost::Message;
 use tokio_postgres::error::SqlState;
 
-use super::{Purpose, format1};
+use super::{format1, purpose::Purpose};
 use crate::{
     model::{Error, Reason, Result},
     storage::{
