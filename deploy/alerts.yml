@@ -23,6 +23,21 @@ groups:
           summary: "{{ $labels.instance }} cannot commit"
           description: Writes fail and expirations wait. The log names the cause; look at the disk or at PostgreSQL.
 
+      - alert: LapseDBDiskFull
+        expr: lapsedb_engine_disk_full == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is full"
+          description: Writes that add data are refused. Delete items or free space; no restart is needed.
+
+      - alert: LapseDBErasureLate
+        expr: lapsedb_engine_oldest_unerased_seconds > 24 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} may hold data that died {{ $value | humanizeDuration }} ago"
+          description: Set this threshold to your --erase-within. The log says if an erasure has failed.
+
       # A code's series begins at its first error, which increase() alone would miss.
       - alert: LapseDBDataDamaged
         expr: lapsedb_requests_total{code="DATA_LOSS"} > 0

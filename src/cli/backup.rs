@@ -17,6 +17,7 @@ use super::{
     serve::Location,
 };
 use crate::{
+    Config,
     clock::Clock,
     migrate::Purpose,
     model::{ItemKey, Name, quote},
@@ -105,7 +106,8 @@ impl Restore {
                 time(contents),
             )));
         }
-        let storage = self.location.backend().open(&clock, Purpose::Restore)?;
+        let Config { backend, erase_within, .. } = Config::new(self.location.backend());
+        let storage = backend.open(&clock, Purpose::Restore, erase_within)?;
         restore::restore(&*storage, &clock, from_the_start("Restoring", &file)?, options)?;
         summarize(
             output,

@@ -4,6 +4,7 @@ use std::{
     io::{self, IsTerminal},
     net::{SocketAddr, ToSocketAddrs},
     path::PathBuf,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -12,6 +13,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
+use super::values::duration;
 use crate::{Backend, Config, ManualClock, Server, TlsFiles};
 
 /// Which store to open.
@@ -55,6 +57,10 @@ pub struct Arguments {
 
     #[command(flatten)]
     location: Location,
+
+    /// Erase deleted, overwritten and expired data from the data directory within this time, of at least 5s [default: 24h]
+    #[arg(long, env = "LAPSEDB_ERASE_WITHIN", value_name = "DURATION", conflicts_with = "postgres", value_parser = duration)]
+    erase_within: Option<Duration>,
 
     /// Require a bearer token from this file, which is reloaded when it changes
     #[arg(long, env = "LAPSEDB_TOKENS", value_name = "FILE")]
@@ -144,6 +150,7 @@ fn config(arguments: Arguments) -> Result<Config> {
     config.tls = tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key, client_authority });
     (config.tokens, config.plaintext) = (arguments.tokens, arguments.plaintext);
     config.accept_clock = arguments.accept_clock;
+    config.erase_within = arguments.erase_within.unwrap_or(config.erase_within);
     Ok(config)
 }
 

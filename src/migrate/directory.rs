@@ -17,7 +17,7 @@ use std::{
 use prost::Message;
 
 use super::{
-    Purpose,
+    Purpose, engine1,
     format1::{self, decode},
 };
 use crate::{
@@ -81,7 +81,7 @@ pub fn upgrade_directory(path: &Path, purpose: Purpose) -> Result<()> {
 }
 
 fn build(path: &Path, draft: &Path, purpose: Purpose) -> Result<()> {
-    let old = disk::read_only(path)?;
+    let old = engine1::read_only(path)?;
     let mut shards = Vec::new();
     old.scan(Table::Shards.all().range(), &mut { usize::MAX }, &mut |_, value| {
         shards.push(Arc::new(decode::<format1::Container>(value)?.into_shard()?));
@@ -124,7 +124,8 @@ fn build(path: &Path, draft: &Path, purpose: Purpose) -> Result<()> {
         copier.new.close()
     };
     copy().map_err(|error| {
-        if !(matches!(error.kind(), Kind::Unavailable | Kind::Uncertain) || error.is(Reason::DataDirectory)) {
+        let is_disk = matches!(error.kind(), Kind::Exhausted | Kind::Unavailable | Kind::Uncertain);
+        if !(is_disk || error.is(Reason::DataDirectory)) {
             return error;
         }
         // The engine's own advice is for a running server, so it is kept out of the refusal.

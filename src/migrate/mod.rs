@@ -1,9 +1,11 @@
 //! Reads what earlier releases stored, and writes it in the present format.
 //!
-//! Nothing outside this module knows format 1. [`format1`] has its records; a [`directory`] is copied,
-//! a PostgreSQL [`schema`] is altered in one transaction, and a backup is converted as it is read.
+//! Nothing outside this module knows format 1. [`format1`] has its records, and [`engine1`] reads its engine's
+//! files. A [`directory`] is copied, a PostgreSQL [`schema`] is altered in one transaction, and a backup is
+//! converted as it is read.
 
 mod directory;
+mod engine1;
 mod format1;
 mod schema;
 

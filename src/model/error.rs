@@ -52,6 +52,15 @@ impl Error {
         Self::exhausted(Reason::Overloaded, message, Duration::from_millis(100))
     }
 
+    pub fn disk_full() -> Self {
+        let message = "the server's disk is full; delete items or free space, then retry";
+        Self::exhausted(Reason::DiskFull, message, Duration::from_secs(1))
+    }
+
+    pub(crate) fn is_disk_full(&self) -> bool {
+        self.is(Reason::DiskFull)
+    }
+
     pub fn shutting_down() -> Self {
         let message = "the server is shutting down; retry when it is back";
         Self::new(Reason::ShuttingDown, message)

@@ -91,7 +91,7 @@ reasons! {
         SchemaNotCreated, SchemaVersion, StoreNotEmpty, SubscriptionNotEmpty, TooManySubscriptions,
         UnsupportedFeature, WouldExpireItems;
     Trimmed: CursorTrimmed;
-    Exhausted: Overloaded, Throttled;
+    Exhausted: DiskFull, Overloaded, Throttled;
     Unauthenticated: TokenInvalid, TokenMissing, TokenRevoked;
     Denied: ForeignHost, ForeignOrigin, PermissionDenied;
     Unimplemented: UnknownEncoding, UnknownMethod, WrongPlane;

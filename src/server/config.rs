@@ -3,6 +3,7 @@
 use std::{
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
+    time::Duration,
 };
 
 use crate::{
@@ -10,9 +11,16 @@ use crate::{
     grpc::Planes,
     migrate,
     model::{Error, Reason, Result},
-    storage::{Storage, embedded::Embedded, postgres::Postgres},
+    storage::{
+        Storage,
+        embedded::{Embedded, disk},
+        postgres::Postgres,
+    },
     tls::TlsFiles,
 };
+
+/// An erasure starts at half of this, and the removal of a deleted container's keys may take a second to begin.
+const SHORTEST_ERASE_WITHIN: Duration = Duration::from_secs(5);
 
 /// Where a server keeps its data.
 #[derive(Clone)]
@@ -33,11 +41,16 @@ pub enum Backend {
 
 impl Backend {
     /// Blocks until the store is open. One of an earlier format is upgraded first.
-    pub(crate) fn open(&self, clock: &Clock, purpose: migrate::Purpose) -> Result<Box<dyn Storage>> {
+    pub(crate) fn open(
+        &self,
+        clock: &Clock,
+        purpose: migrate::Purpose,
+        erase_within: Duration,
+    ) -> Result<Box<dyn Storage>> {
         Ok(match self {
             Self::Directory(path) => {
                 migrate::upgrade_directory(path, purpose)?;
-                Box::new(Embedded::on_disk(path)?)
+                Box::new(Embedded::on_disk_with(path, disk::Options::new(clock.clone(), erase_within))?)
             }
             Self::Postgres { url, authority } => {
                 Box::new(Postgres::connect(url, authority.as_deref(), clock.clone(), migrate::schema_upgrade(purpose))?)
@@ -69,6 +82,9 @@ pub struct Config {
     pub clock: Clock,
     /// Allows a start more than 30 days after the last commit, which is otherwise taken for a wrong clock.
     pub accept_clock: bool,
+    /// How long deleted, overwritten and expired data may stay in the files of a [`Backend::Directory`].
+    /// It is 24 hours by default, and must be at least 5 seconds.
+    pub erase_within: Duration,
 }
 
 impl Config {
@@ -84,6 +100,7 @@ impl Config {
             plaintext: false,
             clock: Clock::system(),
             accept_clock: false,
+            erase_within: disk::DEFAULT_ERASE_WITHIN,
         }
     }
 
@@ -93,6 +110,9 @@ impl Config {
     }
 
     pub(super) fn check(&self) -> Result<()> {
+        if self.erase_within < SHORTEST_ERASE_WITHIN {
+            return Err(Error::new(Reason::InvalidConfiguration, "--erase-within must be at least 5 seconds"));
+        }
         let addresses = [Some(self.listen), self.admin_listen, self.http_listen];
         let Some(exposed) = addresses.into_iter().flatten().find(|address| !address.ip().to_canonical().is_loopback())
         else {

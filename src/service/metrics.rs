@@ -15,6 +15,7 @@ use prometheus_client::{
 
 use crate::{
     access::Caller,
+    storage::EngineStatistics,
     store::{Health, Stats, Store, SubscriptionStats},
 };
 
@@ -63,6 +64,9 @@ impl Metrics {
         if let Ok(bytes) = store.disk_bytes().await {
             gauge("disk_bytes", "Space that the store takes", bytes as f64);
         }
+        if let Some(engine) = store.engine_statistics() {
+            describe_engine(scraped.sub_registry_with_prefix("engine"), engine);
+        }
         let mut figures = store.all_stats().await.unwrap_or_default();
         figures.retain(|(stats, _)| caller.may_use(stats.shard.name()));
         describe_containers(&mut scraped, &figures);
@@ -72,6 +76,36 @@ impl Metrics {
         let _ = [&self.registry, &scraped].into_iter().try_for_each(|registry| encode_registry(&mut text, registry));
         let _ = encode_eof(&mut text);
         text
+    }
+}
+
+fn describe_engine(registry: &mut Registry, engine: EngineStatistics) {
+    for (name, help, value) in [
+        ("sorted_runs", "Sorted runs on disk, each of which a lookup may consult", engine.run_count as f64),
+        ("garbage_bytes", "What the files hold beyond the estimate of the live data", engine.garbage_bytes as f64),
+        ("memory_bytes", "Memory that the memtables and the block cache take", engine.memory_bytes as f64),
+        ("oldest_unerased_seconds", "No dead data in any file is older than this", engine.unerased_age.as_secs_f64()),
+        ("disk_full", "1 while writes that add data are refused", f64::from(engine.is_full)),
+    ] {
+        register::<Gauge<f64, AtomicU64>>(registry, name, help).set(value);
+    }
+    for (name, help, value) in [
+        ("flushes", "Flushes of the memtables", engine.flush_count as f64),
+        ("compactions", "Compactions that have finished", engine.compaction_count as f64),
+        ("garbage_collections", "Garbage collections that have finished", engine.collection_count as f64),
+        ("stalls", "Commits that waited for background work", engine.stall_count as f64),
+        ("stall_seconds", "Time that they waited", engine.stall_time.as_secs_f64()),
+    ] {
+        register::<Counter<f64, AtomicU64>>(registry, name, help).inc_by(value);
+    }
+    let written: Counters = register(registry, "written_bytes", "Bytes written to files, by their cause");
+    for (cause, bytes) in [
+        ("commit", engine.wal_bytes),
+        ("flush", engine.flush_bytes),
+        ("compaction", engine.compaction_bytes),
+        ("relocation", engine.relocation_bytes),
+    ] {
+        written.get_or_create(&vec![("cause", cause.to_owned())]).inc_by(bytes as f64);
     }
 }
 

@@ -11,6 +11,7 @@ use crate::{
         Lane, Snapshot, Storage, Traits, Transaction,
         embedded::{
             Embedded,
+            disk::tests::crashing::CrashingEngine,
             engine::{Engine, View, Write},
             layout::{PREFIX_BYTES, STATE, Table},
             memory::Map,
@@ -52,6 +53,8 @@ pub enum Failure {
 pub struct State {
     written: Map,
     synced: Map,
+    /// If set, it takes every commit that reaches the disk, and serves every read.
+    real: Option<CrashingEngine>,
     fault: Option<Fault>,
     pub poisoned: bool,
     /// What befalls the next commit, and what befell the last.
@@ -67,6 +70,10 @@ impl Disk {
         Self(Arc::new(Mutex::new(State { fault, ..State::default() })))
     }
 
+    pub fn with_real_engine(seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(State { real: Some(CrashingEngine::new(seed)), ..State::default() })))
+    }
+
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock()
     }
@@ -75,6 +82,7 @@ impl Disk {
     pub fn boot(&self) -> Box<dyn Storage> {
         let mut state = self.state();
         (state.written, state.poisoned) = (state.synced.clone(), false);
+        state.real = state.real.take().map(CrashingEngine::after_power_cut);
         let fault = state.fault;
         drop(state);
         let storage = Embedded::new(Box::new(self.clone())).unwrap();
@@ -94,7 +102,8 @@ impl Disk {
 
 impl Engine for Disk {
     fn view(&self) -> Arc<dyn View> {
-        Arc::new(self.state().written.clone())
+        let state = self.state();
+        state.real.as_ref().map_or_else(|| Arc::new(state.written.clone()) as _, CrashingEngine::view)
     }
 
     fn commit(&self, mut writes: Vec<Write>) -> Result<()> {
@@ -112,6 +121,9 @@ impl Engine for Disk {
         check!(Durable, is_honest, "a write that is marked as new replaces a key");
         if let Some(fault) = state.fault {
             writes = writes.into_iter().filter_map(|write| fault.spoil(write)).collect();
+        }
+        if let Some(real) = state.real.as_mut().filter(|_| state.failed != Some(Failure::Unsynced)) {
+            real.commit(writes.clone());
         }
         state.written.apply(writes);
         if state.failed != Some(Failure::Unsynced) && state.fault != Some(Fault::NoSync) {

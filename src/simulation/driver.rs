@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use super::{
     Guarantee, Report,
     clock::{Clock, HOUR, MINUTE, Probation, SECOND, YEAR, duration},
-    disk::{Disk, Failure, Fault},
+    disk::{Disk, Failure},
     judge::edits,
     log::Moment,
     model::Model,
@@ -66,8 +66,8 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(seed: u64, fault: Option<Fault>, tracing: bool) -> Self {
-        let (mut dice, clock, disk) = (Dice::new(seed), Clock::new(), Disk::new(fault));
+    pub fn new(seed: u64, disk: Disk, tracing: bool) -> Self {
+        let (mut dice, clock) = (Dice::new(seed), Clock::new());
         Self {
             profile: Profile::new(&mut dice),
             store: Store::open(disk.boot(), clock.manual.clone().into(), true).unwrap(),

@@ -34,7 +34,10 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use self::{disk::Fault, driver::Driver};
+use self::{
+    disk::{Disk, Fault},
+    driver::Driver,
+};
 
 /// How many operations `cargo test` runs.
 const OPERATIONS: u64 = 200_000;
@@ -85,13 +88,15 @@ impl Report {
     }
 }
 
-fn run(seed: u64, fault: Option<Fault>, tracing: bool) -> Result<Report, Violation> {
+fn run(seed: u64, disk: Disk, tracing: bool) -> Result<Report, Violation> {
     // Nothing drives this runtime, so timers can be made, but only the manual clock ends a sleep.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let _entered = runtime.enter();
-    panic::catch_unwind(|| Driver::new(seed, fault, tracing).run()).map_err(|payload| match payload.downcast() {
-        Ok(violation) => *violation,
-        Err(_) => Violation { guarantee: None, message: "the run panicked".to_owned() },
+    panic::catch_unwind(panic::AssertUnwindSafe(|| Driver::new(seed, disk, tracing).run())).map_err(|payload| {
+        match payload.downcast() {
+            Ok(violation) => *violation,
+            Err(_) => Violation { guarantee: None, message: "the run panicked".to_owned() },
+        }
     })
 }
 
@@ -100,7 +105,7 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 fn passes(seed: u64, tracing: bool) -> Report {
-    run(seed, None, tracing).unwrap_or_else(|Violation { guarantee, message }| {
+    run(seed, Disk::new(None), tracing).unwrap_or_else(|Violation { guarantee, message }| {
         let name = guarantee.map_or("a panic".to_owned(), |guarantee| format!("{guarantee:?}"));
         panic!("seed {seed} failed with {name}: {message}\nreplay it with LAPSEDB_SIMULATION_SEED={seed}")
     })
@@ -154,6 +159,18 @@ fn guarantees_hold() {
 }
 
 #[test]
+fn guarantees_hold_on_the_real_engine() {
+    let (first, mut total) = (setting("LAPSEDB_SIMULATION_FIRST_SEED").unwrap_or(0), Report::default());
+    for seed in first..first + setting("LAPSEDB_SIMULATION_ENGINE_SEEDS").unwrap_or(4) {
+        let report =
+            run(seed, Disk::with_real_engine(seed), false).unwrap_or_else(|failure| panic!("seed {seed}: {failure:?}"));
+        report.counts.into_iter().for_each(|(what, count)| total.count(what, count as usize));
+    }
+    println!("{:#?}", total.counts);
+    assert!(total.counts.get("power cuts").is_some_and(|cuts| *cuts > 0));
+}
+
+#[test]
 fn a_seed_repeats_itself() {
     assert_eq!(passes(7, false), passes(7, false));
     assert_ne!(passes(7, false).digest, passes(8, false).digest);
@@ -163,7 +180,7 @@ fn a_seed_repeats_itself() {
 fn catches(guarantee: Guarantee, fault: Fault) {
     let mut others = Vec::new();
     for seed in 0..20 {
-        match run(seed, Some(fault), false) {
+        match run(seed, Disk::new(Some(fault)), false) {
             Err(violation) if violation.guarantee == Some(guarantee) => return println!("{}", violation.message),
             other => others.push(other.err()),
         }

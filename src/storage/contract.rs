@@ -1,6 +1,6 @@
 //! What every backend offers.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::changes::Changes;
 use crate::model::{
@@ -36,6 +36,11 @@ pub trait Storage: Send + Sync {
 
     fn disk_bytes(&self) -> Result<u64>;
 
+    /// It never waits for I/O.
+    fn engine_statistics(&self) -> Option<EngineStatistics> {
+        None
+    }
+
     /// The shards whose wake time is before `time`: the node that last wrote them may be gone.
     fn overdue(&self, _time: Timestamp) -> Result<Vec<Name>> {
         Ok(Vec::new())
@@ -65,6 +70,31 @@ pub struct Traits {
     pub blocks: bool,
 }
 
+/// The embedded engine's counts since it was opened, and then its present state.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EngineStatistics {
+    pub flush_count: u64,
+    pub compaction_count: u64,
+    pub collection_count: u64,
+    /// Bytes written by commits, flushes, compactions, and the relocation of values.
+    pub wal_bytes: u64,
+    pub flush_bytes: u64,
+    pub compaction_bytes: u64,
+    pub relocation_bytes: u64,
+    /// Commits that waited for background work, and their total wait.
+    pub stall_count: u64,
+    pub stall_time: Duration,
+
+    pub run_count: u64,
+    /// What the files hold beyond the estimate of the live data.
+    pub garbage_bytes: u64,
+    /// The memtables and the block cache.
+    pub memory_bytes: u64,
+    /// No dead data in any file is older than this.
+    pub unerased_age: Duration,
+    pub is_full: bool,
+}
+
 /// Whether other shards wait for a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
@@ -82,6 +112,11 @@ pub trait Snapshot: Send {
 
     fn all_shards(&self) -> Result<Vec<Arc<Shard>>> {
         self.shards(None, usize::MAX)
+    }
+
+    /// Whether the space that is left must be kept for writes that add no data.
+    fn is_disk_full(&self) -> bool {
+        false
     }
 
     /// One answer for each key.

@@ -15,5 +15,5 @@ mod suite;
 
 pub use self::{
     changes::{Changes, Effect, ItemChange, LeaseChange},
-    contract::{Lane, Lock, Snapshot, Storage, Traits, Transaction},
+    contract::{EngineStatistics, Lane, Lock, Snapshot, Storage, Traits, Transaction},
 };

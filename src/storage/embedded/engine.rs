@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use crate::model::Result;
+use crate::{model::Result, storage::EngineStatistics};
 
 /// Most keys fit without an allocation.
 pub type KeyBytes = SmallVec<[u8; 56]>;
@@ -18,7 +18,7 @@ pub type KeyBytes = SmallVec<[u8; 56]>;
 pub struct Write {
     pub key: KeyBytes,
     pub value: Option<Bytes>,
-    /// A promise that the key is absent, which makes its removal cheaper. It is safe to leave unmade.
+    /// Says that the key is absent, which lets its tombstone be dropped sooner. It is always safe to say no.
     pub is_new: bool,
 }
 
@@ -57,19 +57,31 @@ pub trait Engine: Send + Sync {
         false
     }
 
+    /// Whether the disk is full. Commits still succeed out of a reserve, which the caller must keep for deletes.
+    fn is_full(&self) -> bool {
+        false
+    }
+
+    /// Takes an estimate of the live data, by which it decides when to collect garbage and to slow commits.
+    fn set_live_bytes(&self, _live_bytes: u64) {}
+
     /// Does a little upkeep, and reports whether commits can succeed.
     fn tend(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Gives back space if it holds far more than `live_bytes`. Old views pin old files, so it
-    /// calls `renew` to have them replaced.
-    fn reclaim(&self, _live_bytes: u64, _renew: &dyn Fn() -> Result<()>) -> Result<()> {
+    /// Closes removed files, which frees their space. Old views keep them open, so it calls `renew` to
+    /// have those replaced.
+    fn reclaim(&self, _renew: &dyn Fn() -> Result<()>) -> Result<()> {
         Ok(())
     }
 
     fn disk_bytes(&self) -> u64 {
         0
+    }
+
+    fn statistics(&self) -> Option<EngineStatistics> {
+        None
     }
 
     /// No commit follows.

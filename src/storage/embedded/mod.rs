@@ -17,15 +17,20 @@ use self::{
     reader::{Effort, Reader},
     writer::Writer,
 };
-use super::{Lane, Snapshot, Storage, Traits, Transaction};
+use super::{EngineStatistics, Lane, Snapshot, Storage, Traits, Transaction};
 use crate::model::Result;
 
 pub struct Embedded(Arc<Writer>);
 
 impl Embedded {
-    /// Opens the store in a directory, or creates one there.
+    #[cfg(test)]
     pub fn on_disk(path: &Path) -> Result<Self> {
-        Self::new(Box::new(disk::Disk::open(path)?))
+        Self::on_disk_with(path, disk::Options::default())
+    }
+
+    /// Opens the store in a directory, or creates one there.
+    pub fn on_disk_with(path: &Path, options: disk::Options) -> Result<Self> {
+        Self::new(Box::new(disk::Disk::open_with(path, options)?))
     }
 
     pub fn in_memory() -> Result<Self> {
@@ -68,6 +73,10 @@ impl Storage for Embedded {
 
     fn disk_bytes(&self) -> Result<u64> {
         Ok(self.0.engine.disk_bytes())
+    }
+
+    fn engine_statistics(&self) -> Option<EngineStatistics> {
+        self.0.engine.statistics()
     }
 
     fn close(&self) -> Result<()> {

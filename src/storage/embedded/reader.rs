@@ -127,6 +127,10 @@ impl Snapshot for Reader {
         Ok(self.published.shards.range::<_, Name>(range).take(limit).map(|(_, shard)| shard.clone()).collect())
     }
 
+    fn is_disk_full(&self) -> bool {
+        self.writer.engine.is_full()
+    }
+
     fn headers(&self, shard: &Shard, keys: &[ItemKey]) -> Result<Vec<Option<Header>>> {
         let header = |key: &ItemKey| {
             let value = self.get(layout::item(shard.id(), key))?;

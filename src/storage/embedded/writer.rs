@@ -37,17 +37,29 @@ pub struct Writer {
     pub engine: Box<dyn Engine>,
 }
 
+#[derive(Clone)]
 pub struct Published {
     pub view: Arc<dyn View>,
     pub shards: OrdMap<Name, Arc<Shard>>,
+    live: LiveBytes,
+}
+
+/// The estimate of the live data, by which the engine collects garbage.
+#[derive(Clone, Copy)]
+struct LiveBytes {
+    shards: u64,
+    /// Deleted shards count until their keys are removed, since a collection can free nothing of them before.
+    /// It is `None` at a start, until those of the last run have been removed.
+    deleted: Option<u64>,
 }
 
 impl Writer {
     pub fn new(engine: Box<dyn Engine>) -> Result<Self> {
         let view = engine.view();
         let shards = layout::read_shards(&entries(&*view, Table::Shards.all().range())?)?;
+        let live = LiveBytes { shards: shards.iter().map(|shard| live_bytes(shard)).sum(), deleted: None };
         let shards = shards.into_iter().map(|shard| (shard.name().clone(), shard)).collect();
-        Ok(Self { published: RwLock::new(Arc::new(Published { view, shards })), saved: Mutex::default(), engine })
+        Ok(Self { published: RwLock::new(Arc::new(Published { view, shards, live })), saved: Mutex::default(), engine })
     }
 
     pub fn published(&self) -> Arc<Published> {
@@ -77,19 +89,32 @@ impl Writer {
         }
         let view = if writes.is_empty() { latest.view.clone() } else { self.write(writes)? };
 
-        let mut shards = latest.shards.clone();
+        let (mut shards, mut live) = (latest.shards.clone(), latest.live);
         for Changes { shard, effect, .. } in changes {
             let before = match effect {
                 Effect::Delete => shards.remove(shard.name()),
                 Effect::Hint | Effect::Durable => shards.insert(shard.name().clone(), shard.clone()),
             };
+            let bytes_before = before.as_deref().map_or(0, live_bytes);
+            live.shards -= bytes_before;
+            match effect {
+                Effect::Delete => live.deleted = live.deleted.map(|deleted| deleted + bytes_before),
+                Effect::Hint | Effect::Durable => live.shards += live_bytes(shard),
+            }
             match (effect, before) {
                 (Effect::Hint, Some(before)) => drop(saved.entry(shard.name().clone()).or_insert(before)),
                 _ => drop(saved.remove(shard.name())),
             }
         }
-        *self.published.write() = Arc::new(Published { view, shards });
+        self.publish(Published { view, shards, live });
         Ok(())
+    }
+
+    /// The caller holds the lock.
+    fn publish(&self, published: Published) {
+        let estimate = published.live.deleted.map(|deleted| published.live.shards + deleted);
+        *self.published.write() = Arc::new(published);
+        estimate.into_iter().for_each(|bytes| self.engine.set_live_bytes(bytes));
     }
 
     /// The caller holds the lock, so no other commit comes between this one and its view.
@@ -100,8 +125,7 @@ impl Writer {
     /// Commits writes that change no shard, and publishes a fresh view even if there are none.
     fn commit_upkeep(&self, writes: Vec<Write>) -> Result<()> {
         let saved = self.saved.lock();
-        let published = Published { view: self.write(writes)?, shards: self.published().shards.clone() };
-        *self.published.write() = Arc::new(published);
+        self.publish(Published { view: self.write(writes)?, ..Published::clone(&self.published()) });
         MutexGuard::unlock_fair(saved);
         Ok(())
     }
@@ -117,19 +141,21 @@ impl Writer {
     }
 
     pub fn reclaim(&self) -> Result<()> {
-        // Both come from one state, so that whatever is not counted as live has been deleted.
+        // Both come from one state, so that the bytes are those of the shards that are removed here.
         let published = self.published();
-        let deleted = entries(&*published.view, Table::Deleted.all().range())?;
-        let live_bytes = |shard: &Arc<Shard>| {
-            let (items, log) = (&shard.state.items, &shard.state.log);
-            items.bytes + log.stored_bytes + (items.count + log.stored_count + 1) * RECORD_OVERHEAD_BYTES
-        };
-        let live_bytes = published.shards.values().map(live_bytes).sum();
+        let (deleted, deleted_bytes) =
+            (entries(&*published.view, Table::Deleted.all().range())?, published.live.deleted);
         drop(published);
         for (key, _) in deleted {
             self.delete_contents(key[1..].try_into().map(u64::from_be_bytes).map_err(Error::damaged)?)?;
         }
-        self.engine.reclaim(live_bytes, &|| self.commit_upkeep(Vec::new()))
+        if deleted_bytes != Some(0) {
+            let _saved = self.saved.lock();
+            let mut published = Published::clone(&self.published());
+            published.live.deleted = Some(published.live.deleted.unwrap_or(0) - deleted_bytes.unwrap_or(0));
+            self.publish(published);
+        }
+        self.engine.reclaim(&|| self.commit_upkeep(Vec::new()))
     }
 
     /// Removes what a deleted shard held, a slice to a commit so that the actor gets its turns.
@@ -149,6 +175,12 @@ impl Writer {
         }
         self.commit_upkeep(vec![Table::Deleted.of(shard).remove()])
     }
+}
+
+fn live_bytes(Shard { state, .. }: &Shard) -> u64 {
+    state.items.bytes
+        + state.log.stored_bytes
+        + (state.items.count + state.log.stored_count + 1) * RECORD_OVERHEAD_BYTES
 }
 
 fn entries(view: &dyn View, range: Range<Vec<u8>>) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {

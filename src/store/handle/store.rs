@@ -21,7 +21,7 @@ use crate::{
     clock::{Clock, Listener},
     model::{Error, Kind, Name, Reason, Result, Timestamp},
     quota::{Holder, Permit},
-    storage::Storage,
+    storage::{EngineStatistics, Storage},
 };
 
 /// A handle to the store. Its clones are the same store.
@@ -118,6 +118,10 @@ impl Store {
     /// How many seconds the store's time is ahead of the wall clock.
     pub fn clock_lead(&self) -> f64 {
         self.inner.reader.time.lead()
+    }
+
+    pub fn engine_statistics(&self) -> Option<EngineStatistics> {
+        self.inner.reader.storage.engine_statistics()
     }
 
     pub async fn disk_bytes(&self) -> Result<u64> {

@@ -111,7 +111,7 @@ impl Turn<'_> {
                 Err(Error::new(Reason::ItemExists, message))
             }
             (Action::Create(document) | Action::Upsert(document), _) | (Action::Replace(document), Some(_)) => {
-                Ok(self.put(document))
+                self.put(document)
             }
             (_, None) => Err(Error::item_not_found()),
             (Action::Get(_), Some(header)) => {
@@ -174,13 +174,16 @@ impl Turn<'_> {
         if document.key != header.key {
             return Err(Error::new(Reason::InvalidPatch, "a patch cannot change the id or the partition key"));
         }
-        Ok(self.put(&document))
+        self.put(&document)
     }
 
-    fn put(&mut self, Document { key, ttl, body, .. }: &Document) -> Outcome {
+    fn put(&mut self, Document { key, ttl, body, .. }: &Document) -> Result<Outcome> {
+        if self.storage.is_disk_full() {
+            return Err(Error::disk_full());
+        }
         self.bytes += body.0.len();
         self.slot(key).body = Some(body.clone());
-        self.put_header(key.clone(), *ttl, body.0.len() as u32, None, body.clone())
+        Ok(self.put_header(key.clone(), *ttl, body.0.len() as u32, None, body.clone()))
     }
 
     /// Makes a new version of an item, which has a new body unless one is `kept`. The outcome shows `body`.

@@ -249,15 +249,16 @@ async fn a_restore_that_is_killed_refuses_to_serve_until_it_is_run_again() {
     let site = Site::an_hour_ago().await;
     let shell = &site.shell;
     site.client.create_container(None).await;
-    site.client.load((0..3000).map(|id| sized(id, 1000))).await;
+    site.client.load((0..3000).map(|id| sized(id, 5000))).await;
     shell.run("backup backup").await.ok();
 
-    // An empty store is made first. A limit on file size then kills the restore a third of the way in.
+    // An empty store is made first. A limit on file size then kills the restore midway. It allows the
+    // engine's reserve.
     site.serve(Backend::Directory(shell.path("data"))).await.0.stop().await;
     let mut limited = Command::new("bash");
     limited.args([
         "-c",
-        r#"ulimit -c 0 -f 1024; exec "$0" restore backup --data-dir data"#,
+        r#"ulimit -c 0 -f 10240; exec "$0" restore backup --data-dir data"#,
         env!("CARGO_BIN_EXE_lapsedb"),
     ]);
     let killed = Job::spawn(limited.env_remove("LAPSEDB_POSTGRES").current_dir(shell.directory.path())).finish().await;

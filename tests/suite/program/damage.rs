@@ -9,13 +9,13 @@ use tonic::Code;
 use super::{copy_directory, files};
 use crate::support::*;
 
-const FIRST_SEGMENT: &str = "engine/0000000000000000.log";
+const FIRST_SEGMENT: &str = "engine/0000000000000000.wal";
 
 /// Flips a bit of `text` in each file that has it, and asserts that there was one.
 fn flip(directory: &Path, text: &str) {
     let flipped = files(directory).into_iter().filter(|path| {
         let mut bytes = fs::read(path).unwrap();
-        let found = memchr::memmem::find(&bytes, text.as_bytes()).inspect(|place| bytes[*place] ^= 1);
+        let found = memchr::memmem::find(&bytes, text.as_bytes()).inspect(|offset| bytes[*offset] ^= 1);
         found.inspect(|_| fs::write(path, bytes).unwrap()).is_some()
     });
     assert!(flipped.count() > 0);
@@ -27,7 +27,7 @@ async fn stop(mut server: Process) {
 }
 
 #[tokio::test]
-async fn a_damaged_log_or_a_missing_file_is_a_refusal_to_start() {
+async fn a_damaged_wal_or_a_missing_file_is_a_refusal_to_start() {
     let original = TempDir::new().unwrap();
     let (server, client) = Process::start(&mut Process::on(original.path())).await;
     client.create_container(None).await;

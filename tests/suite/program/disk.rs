@@ -70,7 +70,7 @@ async fn write_until_failure(server: &Process, client: &Client) -> usize {
         }
     };
     assert!([Code::Unknown, Code::Unavailable].contains(&failure.code()), "{failure:?}");
-    assert!(failure.message().contains("disk is full or failing"), "{failure:?}");
+    assert!(failure.message().contains("disk is failing"), "{failure:?}");
 
     refused(client.create(item("later", None)).await, Code::Unavailable, "STORAGE_FAILED");
     refused(client.get(&written.to_string()).await, Code::NotFound, "ITEM_NOT_FOUND");
@@ -149,14 +149,50 @@ impl Drop for Tmpfs {
 
 #[tokio::test]
 #[ignore = "needs root, to mount a small file system"]
-async fn durable_when_the_disk_is_full() {
-    // The small one fills under a commit, and the others in later segments of the log.
-    for size in ["size=200k", "size=20m", "size=50m"] {
-        let disk = Tmpfs(TempDir::new().unwrap());
-        disk.mount(size);
-        let (server, client) = start(disk.0.path()).await;
-        let written = write_until_failure(&server, &client).await;
-        disk.mount("remount,size=500m");
-        restart_and_check(server, disk.0.path(), written).await;
+async fn a_full_disk_refuses_only_writes_that_add_data_and_heals_without_a_restart() {
+    let disk = Tmpfs(TempDir::new().unwrap());
+    disk.mount("size=100m");
+    let data = disk.0.path().join("data");
+    let (server, client) = start(&data).await;
+    let fill = async |first: usize| {
+        for id in first..first + 10_000 {
+            let outcome = client.create(sized(id, 200_000)).await;
+            if outcome.is_err() {
+                refused(outcome, Code::ResourceExhausted, "DISK_FULL");
+                return id;
+            }
+        }
+        panic!("the disk never filled");
+    };
+    let accepts_writes = async || client.upsert(item("probe", None)).await.ok().map(drop);
+    let brief = client.on("brief");
+    brief.create_container(None).await;
+    brief.create(item("expires", None)).await.unwrap();
+
+    // The store's own data fills the disk, and deleting half of it makes room. No file is wholly dead then.
+    let written = fill(0).await;
+    assert!(written > 250, "{written}");
+    client.touch("before", None).await.unwrap();
+    assert_eq!(health(&client).await, ServingStatus::Serving);
+    for id in (0..written).step_by(2) {
+        client.delete(&id.to_string()).await.unwrap();
     }
+    eventually("room after the deletes", accepts_writes).await;
+
+    // Another program takes all that is left. Deletes and expiry go on.
+    let other = disk.0.path().join("other");
+    assert_eq!(fs::write(&other, vec![1; 100 << 20]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+    let last = fill(written).await;
+    client.delete("1").await.unwrap();
+    brief.set_default(Some(1), true).await.unwrap();
+    assert_eq!(brief.watch_all().await.take(1).await.len(), 1);
+    fs::remove_file(other).unwrap();
+    eventually("room after the other file has gone", accepts_writes).await;
+    assert!(server.log().contains("the disk is full") && server.log().contains("has room again"));
+
+    drop(server);
+    let (_server, client) = Process::start(&mut Process::on(&data)).await;
+    let mut stored: Vec<usize> = client.list().await.iter().filter_map(|item| item.id.parse().ok()).collect();
+    stored.sort_unstable();
+    assert!(stored.into_iter().eq((3..written).step_by(2).chain(written..last)));
 }

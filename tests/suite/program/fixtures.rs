@@ -72,7 +72,8 @@ async fn fill(directory: &Path, clock: &ManualClock, client: &Client) {
     let waste = client.on("waste");
     waste.create_container(None).await;
     waste.load((0..20).map(|id| sized(id, 2 << 20))).await;
-    let large = || files(directory).iter().any(|path| path.metadata().is_ok_and(|file| file.len() > 4 << 20));
+    let is_large = |path: &Path| !path.ends_with("reserve") && path.metadata().is_ok_and(|file| file.len() > 4 << 20);
+    let large = || files(directory).iter().any(|path| is_large(path));
     assert!(large());
     waste.delete_container(true).await.unwrap();
     eventually("the space to be given back", async || (!large()).then_some(())).await;

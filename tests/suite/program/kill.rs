@@ -5,6 +5,8 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    path::Path,
+    process::Command,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -35,7 +37,7 @@ struct Told {
 
 type Notes = Arc<Mutex<Told>>;
 
-/// Rewrites and deletes lasting items. Some are large, so that kills meet flushes and cleanings.
+/// Rewrites and deletes lasting items. Some are large, so that kills meet flushes and garbage collections.
 async fn keep_ledger(client: Client, notes: Notes, writer: usize, mut random: SmallRng) -> Result<(), Status> {
     loop {
         let id = format!("{writer}-{}", random.random_range(..LEDGER_KEYS));
@@ -132,6 +134,13 @@ async fn work(client: &Client, notes: &Notes) -> Result<(), Status> {
     Ok(())
 }
 
+/// Erasing so often makes kills meet compactions and relocations too.
+fn serve(directory: &Path) -> Command {
+    let mut command = Process::on(directory);
+    command.args(["--erase-within", "5s"]);
+    command
+}
+
 fn hold_of(event: &Expiration) -> usize {
     event.item.as_ref().unwrap().id.parse().unwrap()
 }
@@ -158,7 +167,7 @@ async fn check_durable_and_final(client: &Client, notes: &Notes) {
 async fn no_acknowledged_write_is_lost_no_item_returns_and_each_expiry_is_logged_once() {
     let rounds: u32 = std::env::var("LAPSEDB_KILL_ROUNDS").map_or(20, |rounds| rounds.parse().unwrap());
     let (directory, notes, mut random) = (TempDir::new().unwrap(), Notes::default(), SmallRng::seed_from_u64(1));
-    let (mut server, mut client) = Process::start(&mut Process::on(directory.path())).await;
+    let (mut server, mut client) = Process::start(&mut serve(directory.path())).await;
     client.create_container(Some(1)).await;
     client.on("ledger").create_container(None).await;
     let subscribe =
@@ -192,12 +201,12 @@ async fn no_acknowledged_write_is_lost_no_item_returns_and_each_expiry_is_logged
         load.join_all().await;
 
         while random.random_bool(0.4) {
-            let recovering = Process::spawn(&mut Process::on(directory.path()));
+            let recovering = Process::spawn(&mut serve(directory.path()));
             sleep(recovery.mul_f64(random.random())).await;
             recovery_kills += u32::from(!recovering.log().contains("serving"));
         }
         let start = Instant::now();
-        (server, client) = Process::start(&mut Process::on(directory.path())).await;
+        (server, client) = Process::start(&mut serve(directory.path())).await;
         recovery = start.elapsed();
         check_durable_and_final(&client, &notes).await;
     }

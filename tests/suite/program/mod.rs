@@ -6,6 +6,7 @@ mod connections;
 mod damage;
 #[cfg(target_os = "linux")]
 mod disk;
+mod erasure;
 #[cfg(target_os = "linux")]
 mod failed_disk;
 mod fairness;

@@ -4,6 +4,7 @@ use std::{os::unix::fs::MetadataExt, path::Path, time::Duration};
 
 use lapsedb::proto::*;
 use tempfile::TempDir;
+use tokio::task::JoinSet;
 
 use super::files;
 use crate::support::*;
@@ -79,4 +80,34 @@ async fn steady_churn_reaches_a_plateau() {
     println!("the peaks of the four quarters, in MiB: {:?}", peaks.map(|peak| peak / MIB));
     assert!(peaks[3] < peaks[0].max(peaks[1]) * 3 / 2, "{peaks:?}");
     assert_eq!(lasting.list().await.len(), ROUNDS as usize);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes a minute"]
+async fn skewed_overwrites_stay_within_the_space_budget() {
+    const ITEMS: u64 = 2000;
+    const ITEM_BYTES: u64 = 100_000;
+    let directory = TempDir::new().unwrap();
+    let (_server, client) = Process::start(&mut Process::on(directory.path())).await;
+    client.create_container(None).await;
+    client.load((0..ITEMS).map(|id| sized(id, ITEM_BYTES as usize))).await;
+
+    let mut streams = JoinSet::new();
+    for _ in 0..8 {
+        let client = client.clone();
+        streams.spawn(async move {
+            let pick = || rand::random_range(0..if rand::random_bool(0.9) { 40 } else { ITEMS });
+            for _ in 0..15 {
+                client.load((0..200).map(|_| sized(pick(), ITEM_BYTES as usize))).await;
+            }
+        });
+    }
+    let mut peak = 0;
+    while !streams.is_empty() {
+        peak = disk_bytes(directory.path()).max(peak);
+        streams.try_join_next().transpose().unwrap();
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    println!("the peak was {} MB", peak / 1_000_000);
+    assert!(peak <= ITEMS * ITEM_BYTES * 5 / 2 + 256_000_000);
 }

@@ -2,65 +2,67 @@
 //!
 //! ```text
 //! lock        locked by the process that has the store open
-//! format      "lapsedb 2", written last when the store is made
-//! high-water  a position up to which the log was durable, and its checksum
-//! engine/     the manifest, the log's segments and the runs
+//! format      "lapsedb" and the format's number, put in place last when the store is made
+//! high-water  a position up to which the WAL was durable, and its checksum
+//! engine/     the manifest, the tables, the segments and the reserve
 //! ```
 
 use std::{
-    fs::{self, File, TryLockError},
     io,
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use super::folder::replace_file;
+use super::file_system::{FileSystem, OpenMode};
 use crate::model::{Error, Reason, Result};
 
 pub const FORMAT: u32 = 2;
-const PRIVATE: u32 = 0o700;
+
+/// Operating systems put these in directories that are otherwise empty, as they do names that start with a dot.
+const SYSTEM_NAMES: [&str; 5] = ["lost+found", "Thumbs.db", "desktop.ini", "System Volume Information", "$RECYCLE.BIN"];
 
 pub struct Directory {
+    file_system: Arc<dyn FileSystem>,
     path: PathBuf,
-    lock: File,
+    _lock: Box<dyn Send + Sync>,
 }
 
 impl Directory {
-    /// Locks the directory, making it if need be. `create` is given the folder for a new engine.
-    pub fn open(path: &Path, create: impl FnOnce(&Path) -> Result<()>) -> Result<Self> {
+    /// Locks the directory, making it if need be. In a new store `create_engine` fills the engine's folder.
+    pub fn open(
+        file_system: Arc<dyn FileSystem>,
+        path: &Path,
+        create_engine: impl FnOnce() -> Result<()>,
+    ) -> Result<Self> {
         let failed = |error: io::Error| unusable(path, format!("cannot be used: {error}"));
-        fs::DirBuilder::new().recursive(true).mode(PRIVATE).create(path).map_err(failed)?;
-        if !path.join("format").exists() {
-            refuse_strangers(path).map_err(failed)??;
-        }
-        let lock = File::create(path.join("lock")).map_err(failed)?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => unusable(path, "is in use by another lapsedb process"),
-            TryLockError::Error(error) => failed(error),
+        file_system.create_directory(path).map_err(failed)?;
+        refuse_foreign_files(path, &file_system.list(path).map_err(failed)?)?;
+        let lock = file_system.lock(&path.join("lock")).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => unusable(path, "is in use by another lapsedb process"),
+            _ => failed(error),
         })?;
         // A directory that was made for us may be open to others. One that is not ours to change,
         // such as a mounted volume, stays as it is; the engine's folder inside it is private too.
-        let _ = fs::set_permissions(path, fs::Permissions::from_mode(PRIVATE));
+        let _ = file_system.make_private(path);
 
-        let directory = Self { path: path.to_owned(), lock };
-        match fs::read(path.join("format")) {
+        let directory = Self { file_system, path: path.to_owned(), _lock: lock };
+        match directory.file_system.read(&path.join("format")) {
             Ok(format) => directory.check_format(&format)?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                directory.prepare().map_err(failed)?;
-                create(&directory.engine())?;
-                directory.finish().map_err(failed)?;
+                directory.begin_creation().map_err(failed)?;
+                create_engine()?;
+                directory.finish_creation().map_err(failed)?;
             }
             Err(error) => return Err(failed(error)),
         }
+        // Every start does this, because the process that made the store may have been killed before it could.
+        // If the name of the format file were lost, the next start would take the store for an unfinished one.
+        directory.file_system.sync_directory(path).map_err(failed)?;
         Ok(directory)
     }
 
-    pub fn engine(&self) -> PathBuf {
-        self.path.join("engine")
-    }
-
     pub fn set_high_water(&self, position: u64) -> io::Result<()> {
-        replace_file(&self.path, "high-water", mark(position).as_bytes())
+        self.file_system.replace(&self.path, "high-water", high_water_text(position).as_bytes())
     }
 
     fn check_format(&self, format: &[u8]) -> Result<()> {
@@ -75,55 +77,61 @@ impl Directory {
         }
     }
 
-    /// `format.new` marks a store as unfinished, so that a crash now is not taken for lost files.
-    fn prepare(&self) -> io::Result<()> {
-        File::create(self.path.join("format.new"))?;
-        File::open(&self.path)?.sync_all()?;
-        if self.engine().exists() {
-            fs::remove_dir_all(self.engine())?;
-        }
-        fs::DirBuilder::new().mode(PRIVATE).create(self.engine())
+    /// `format.new` marks a store as unfinished, so that a crash from here on is not taken for lost files.
+    fn begin_creation(&self) -> io::Result<()> {
+        let Self { file_system, path, .. } = self;
+        file_system.sync_directory(&path.join(".."))?;
+        let draft = file_system.open(&path.join("format.new"), OpenMode::Create)?;
+        draft.write_at(0, format!("lapsedb {FORMAT}\n").as_bytes())?;
+        draft.sync_all()?;
+        file_system.sync_directory(path)?;
+        file_system.create_directory(&path.join("engine"))
     }
 
-    fn finish(&self) -> io::Result<()> {
+    fn finish_creation(&self) -> io::Result<()> {
+        // This syncs the directory, and so makes the name of the engine's folder durable too.
         self.set_high_water(0)?;
-        replace_file(&self.path, "format", format!("lapsedb {FORMAT}\n").as_bytes())?;
-        File::open(self.path.join(".."))?.sync_all()
+        self.file_system.rename(&self.path.join("format.new"), &self.path.join("format"))
     }
 }
 
-impl Drop for Directory {
-    /// Closing would not do it while a child process that is being started shares the descriptor.
-    fn drop(&mut self) {
-        let _ = self.lock.unlock();
-    }
-}
-
-pub fn high_water(directory: &Path) -> Result<u64> {
-    let text = fs::read_to_string(directory.join("high-water"))
-        .map_err(|error| Error::damaged(format!("its file high-water cannot be read: {error}")))?;
+pub fn read_high_water(file_system: &dyn FileSystem, directory: &Path) -> Result<u64> {
+    let bytes = file_system.read(&directory.join("high-water")).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => Error::damaged("its file high-water is missing"),
+        _ => Error::new(Reason::StorageFailed, format!("the disk cannot be used: high-water: {error}")),
+    })?;
+    let text = String::from_utf8_lossy(&bytes);
     let position = text.split(' ').next().and_then(|number| number.parse().ok());
     position
-        .filter(|position| mark(*position) == text)
+        .filter(|position| high_water_text(*position) == text)
         .ok_or_else(|| Error::damaged("its file high-water fails its checksum"))
 }
 
-/// A directory with no format file must be empty, or a store whose creation was cut short.
-fn refuse_strangers(path: &Path) -> io::Result<Result<()>> {
-    let unfinished = path.join("format.new").exists();
-    for entry in fs::read_dir(path)? {
-        match entry?.file_name().to_str() {
-            Some("lock" | "lost+found" | "format.new") => {}
-            Some("engine" | "high-water" | "high-water.new") if unfinished => {}
-            Some("engine" | "high-water") => return Ok(Err(Error::damaged("its file format is missing"))),
-            _ => return Ok(Err(unusable(path, "holds other files and no store; choose an empty one"))),
-        }
-    }
-    Ok(Ok(()))
+fn high_water_text(position: u64) -> String {
+    format!("{position} {:08x}\n", crc32fast::hash(&position.to_be_bytes()))
 }
 
-fn mark(position: u64) -> String {
-    format!("{position} {:08x}\n", crc32fast::hash(&position.to_be_bytes()))
+/// A directory with no format file must be empty, or a store whose creation was cut short. Anything else
+/// suggests a mistyped path. Beside a store that exists, other files are ignored.
+fn refuse_foreign_files(path: &Path, names: &[String]) -> Result<()> {
+    let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    if has("format") {
+        return Ok(());
+    }
+    if (has("engine") || has("high-water")) && !has("format.new") {
+        return Err(Error::damaged("its file format is missing"));
+    }
+    let is_expected = |name: &str| {
+        matches!(name, "lock" | "format.new" | "engine" | "high-water" | "high-water.new")
+            || name.starts_with('.')
+            || SYSTEM_NAMES.contains(&name)
+    };
+    match names.iter().find(|name| !is_expected(name)) {
+        Some(name) => {
+            Err(unusable(path, format!("holds other files, such as {name:?}, and no store; choose an empty one")))
+        }
+        None => Ok(()),
+    }
 }
 
 fn unusable(path: &Path, why: impl std::fmt::Display) -> Error {

@@ -1,4 +1,4 @@
-//! An entry, which is what the tree knows of one key, and its encoding.
+//! An entry, which is what a memtable or a table holds for one key, and its encoding.
 //!
 //! ```text
 //! flags u8 | shared u8 | value length u8 | suffix length u16 | suffix | value
@@ -13,7 +13,7 @@ use bytes::{Buf, BufMut};
 
 use crate::model::{Error, Result};
 
-/// A longer value stays in the log.
+/// A longer value stays in a segment, and its entry holds a [`Pointer`].
 pub const LONGEST_INLINE_VALUE: usize = u8::MAX as usize;
 const HEADER_BYTES: usize = 5;
 const CACHE_LINE_BYTES: usize = 64;
@@ -21,10 +21,10 @@ const NEW_FLAG: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
-    Removed = 0,
+    Tombstone = 0,
     Inline = 1,
     /// The value is a [`Pointer`].
-    Logged = 2,
+    Pointer = 2,
 }
 
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub struct Entry<'a> {
     pub key: &'a [u8],
     pub form: Form,
     pub value: &'a [u8],
-    /// The key was absent just before this entry.
+    /// The writer said that the key was absent just before this entry.
     pub is_new: bool,
 }
 
@@ -53,7 +53,7 @@ impl Entry<'_> {
     }
 
     pub fn pointer(&self) -> Result<Option<Pointer>> {
-        (self.form == Form::Logged).then(|| Pointer::decode(self.value)).transpose()
+        (self.form == Form::Pointer).then(|| Pointer::decode(self.value)).transpose()
     }
 }
 
@@ -67,7 +67,7 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new() -> Self {
-        Self { key: Vec::with_capacity(96), form: Form::Removed, value: 0..0, is_new: false }
+        Self { key: Vec::with_capacity(96), form: Form::Tombstone, value: 0..0, is_new: false }
     }
 
     pub fn rewind(&mut self) {
@@ -84,10 +84,10 @@ impl Decoder {
 
     /// Goes from the start to the first entry at or after `target`, and returns whether there is one.
     ///
-    /// No key on the way is put together. One that shares more with the key before than that did with
-    /// the target differs from the target at the same byte, and so is before it too.
+    /// The keys that it passes are not assembled. If a key shares more with the previous key than that one
+    /// shared with the target, it differs from the target at the same byte, and so sorts before it too.
     pub fn seek(&mut self, bytes: &[u8], target: &[u8]) -> Result<bool> {
-        // Each entry says where the next begins, so their cache misses would come one after another.
+        // Each entry says where the next begins, so without this prefetch the CPU cache misses would not overlap.
         black_box(bytes.iter().step_by(CACHE_LINE_BYTES).fold(0, |all, byte| all | byte));
         let mut matched = 0;
         while let Some((shared, suffix)) = self.step(bytes)? {
@@ -122,9 +122,9 @@ impl Decoder {
         self.is_new = flags & NEW_FLAG != 0;
         self.form = match flags & !NEW_FLAG {
             _ if self.value.end > bytes.len() => return Err(malformed()),
-            0 => Form::Removed,
+            0 => Form::Tombstone,
             1 => Form::Inline,
-            2 => Form::Logged,
+            2 => Form::Pointer,
             _ => return Err(malformed()),
         };
         Ok(Some((shared.into(), &bytes[start + HEADER_BYTES..value_start])))
@@ -159,10 +159,10 @@ pub fn is_before(one: &[u8], other: &[u8]) -> bool {
     one.get(length) < other.get(length)
 }
 
-/// Where in the log a value is.
+/// Locates a long value in a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pointer {
-    pub position: u64,
+    pub address: u64,
     pub length: u32,
     pub checksum: u32,
 }
@@ -173,7 +173,7 @@ impl Pointer {
     pub fn encode(self) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
         let mut rest = &mut bytes[..];
-        rest.put_u64_le(self.position);
+        rest.put_u64_le(self.address);
         rest.put_u32_le(self.length);
         rest.put_u32_le(self.checksum);
         bytes
@@ -183,6 +183,6 @@ impl Pointer {
         if bytes.len() != Self::BYTES {
             return Err(Error::damaged("a pointer is malformed"));
         }
-        Ok(Self { position: bytes.get_u64_le(), length: bytes.get_u32_le(), checksum: bytes.get_u32_le() })
+        Ok(Self { address: bytes.get_u64_le(), length: bytes.get_u32_le(), checksum: bytes.get_u32_le() })
     }
 }

@@ -1,92 +1,172 @@
-//! Reading several runs as one, and choosing which to merge.
+//! Reads several sorted runs and memtables as one, and chooses which of them to merge.
 
-use std::{ops::ControlFlow, sync::Arc};
+use std::sync::Arc;
 
 use super::{
-    entry::{Entry, Form},
-    run::{Access, Builder, Cursor, Run},
+    bloom::KeyHash,
+    cache::Access,
+    cursor::Cursor,
+    entry::{Entry, Form, is_before},
+    memtable::Memtable,
+    run::Run,
+    table::Table,
 };
-use crate::model::Result;
+use crate::model::{Error, Result};
 
-/// Each merge makes an entry's run about this many times larger.
+/// Each merge makes an entry's run or memtable about this many times larger.
 const FAN_IN: usize = 4;
 
-/// Visits the newest entry of each key from `start` on, removals too. `runs` are oldest first.
-pub fn visit(
-    runs: &[Arc<Run>],
-    start: &[u8],
-    access: Access,
-    mut visit: impl FnMut(Entry) -> Result<ControlFlow<()>>,
-) -> Result<()> {
-    let mut cursors = Vec::with_capacity(runs.len());
-    for run in runs {
-        cursors.extend(run.seek(start, access)?);
+/// Both lists are oldest first, and every run is older than every memtable.
+#[derive(Clone, Copy)]
+pub struct Sources<'a> {
+    pub runs: &'a [Run],
+    pub memtables: &'a [Arc<Memtable>],
+}
+
+impl<'a> Sources<'a> {
+    pub fn entry_count(self) -> usize {
+        let memtables = self.memtables.iter().map(|memtable| memtable.entry_count);
+        self.runs.iter().map(Run::entry_count).chain(memtables).sum()
     }
-    // The cursors that have an entry. The last has the least key, and of equal keys the newest entry.
-    let mut order = Vec::with_capacity(cursors.len());
-    for index in 0..cursors.len() {
-        order.push(index);
-        settle(&mut order, index, &cursors);
-    }
-    while let Some(&newest) = order.last() {
-        let mut entry = cursors[newest].entry();
-        let mut oldest = order.len() - 1;
-        while oldest > 0 && cursors[order[oldest - 1]].key() == entry.key {
-            oldest -= 1;
-            entry.is_new = cursors[order[oldest]].entry().is_new;
-        }
-        if visit(entry)?.is_break() {
-            break;
-        }
-        for behind in (1..=order.len() - oldest).rev() {
-            let place = order.len() - behind;
-            if cursors[order[place]].advance()? {
-                settle(&mut order, place, &cursors);
-            } else {
-                order.remove(place);
+
+    /// The newest entry of a key, which may be a tombstone.
+    pub fn find(self, key: &[u8], access: Access) -> Result<Option<Cursor<'a>>> {
+        let hash = KeyHash::of(key);
+        for memtable in self.memtables.iter().rev().filter(|memtable| memtable.filter.may_hold(hash)) {
+            if let Some(cursor) = Cursor::in_memtable(memtable, key)?.filter(|cursor| cursor.key() == key) {
+                return Ok(Some(cursor));
             }
         }
-    }
-    Ok(())
-}
-
-/// Moves the cursor at `place` to where it belongs among those before it. Most keys of a run follow
-/// each other with no other run's between, so this seldom takes a second comparison.
-fn settle(order: &mut [usize], mut place: usize, cursors: &[Cursor]) {
-    while place > 0 {
-        let (other, this) = (order[place - 1], order[place]);
-        if (cursors[this].key(), other) < (cursors[other].key(), this) {
-            break;
+        for run in self.runs.iter().rev().filter(|run| !is_before(key, &run.start)) {
+            if let tables @ [table, ..] = run.tables_from(key)
+                && !is_before(key, &table.footer.first_key)
+                && table.may_hold(hash, access)?
+                && let Some(cursor) = Cursor::in_tables(tables, key, access)?.filter(|cursor| cursor.key() == key)
+            {
+                return Ok(Some(cursor));
+            }
         }
-        order.swap(place - 1, place);
-        place -= 1;
+        Ok(None)
+    }
+
+    /// Whether a merge of what is newer than these sources must keep `entry`. A tombstone is kept only if it
+    /// may have something here to hide.
+    pub fn need(self, entry: Entry) -> bool {
+        if entry.form != Form::Tombstone {
+            return true;
+        }
+        if !entry.is_new {
+            return !(self.runs.is_empty() && self.memtables.is_empty());
+        }
+        // The key was said to be absent before the merged entries. If that were trusted and false, dropping
+        // the tombstone would bring an old value back, so it is checked.
+        match self.find(entry.key, Access::BLOCKING) {
+            Ok(Some(older)) if older.entry().form != Form::Tombstone => {
+                let error = Error::internal("a write that was marked as new replaced a key");
+                tracing::error!(%error, "a tombstone is kept");
+                true
+            }
+            Ok(_) => false,
+            Err(_) => true,
+        }
+    }
+
+    pub fn merge(self, start: &[u8], access: Access) -> Result<Merge<'a>> {
+        let mut cursors = Vec::with_capacity(self.runs.len() + self.memtables.len());
+        for run in self.runs {
+            let start = start.max(&run.start);
+            cursors.extend(Cursor::in_tables(run.tables_from(start), start, access)?);
+        }
+        for memtable in self.memtables {
+            cursors.extend(Cursor::in_memtable(memtable, start)?);
+        }
+        let mut merge = Merge { order: (0..cursors.len()).collect(), cursors, duplicates: 0 };
+        (0..merge.order.len()).for_each(|rank| merge.sift(rank));
+        merge.count_duplicates();
+        Ok(merge)
     }
 }
 
-/// Makes one run of several. A removal is kept only if it may have something older to hide.
-/// `check` is called for each entry, and can abandon the merge.
-pub fn merge(runs: &[Arc<Run>], are_oldest: bool, mut builder: Builder, check: impl Fn() -> Result<()>) -> Result<Run> {
-    visit(runs, &[], Access::ONCE, |mut entry| {
-        entry.is_new |= are_oldest;
-        if !(entry.is_new && entry.form == Form::Removed) {
-            builder.push(entry)?;
+/// Yields the newest entry of each key in order, tombstones included.
+pub struct Merge<'a> {
+    /// Oldest first.
+    cursors: Vec<Cursor<'a>>,
+    /// The cursors that have an entry left. The last has the least key, and of equal keys the newest entry.
+    order: Vec<usize>,
+    /// How many cursors are at the least key.
+    duplicates: usize,
+}
+
+impl<'a> Merge<'a> {
+    /// Its `is_new` is that of the key's oldest entry, since it stands for them all.
+    #[inline]
+    pub fn entry(&self) -> Option<Entry<'_>> {
+        let mut entry = self.cursors[*self.order.last()?].entry();
+        if self.duplicates > 1 {
+            entry.is_new = self.cursors[self.order[self.order.len() - self.duplicates]].entry().is_new;
         }
-        check().map(ControlFlow::Continue)
-    })?;
-    builder.finish(runs.last().map_or(0, |run| run.log_end))
+        Some(entry)
+    }
+
+    #[inline]
+    pub fn advance(&mut self) -> Result<()> {
+        self.move_on(Cursor::advance)
+    }
+
+    /// The table that the next entries are exactly those of, because no other source has a key in its range.
+    pub fn whole_table(&self) -> Option<&'a Arc<Table>> {
+        let (first, others) = self.order.split_last()?;
+        let table = self.cursors[*first].at_start_of_table()?;
+        others.last().is_none_or(|other| is_before(&table.footer.last_key, self.cursors[*other].key())).then_some(table)
+    }
+
+    /// Advances past the table that [`Self::whole_table`] returned.
+    pub fn skip_table(&mut self) -> Result<()> {
+        self.move_on(Cursor::skip_table)
+    }
+
+    #[inline]
+    fn move_on(&mut self, step: impl Fn(&mut Cursor<'a>) -> Result<bool>) -> Result<()> {
+        for from_end in (1..=self.duplicates).rev() {
+            let rank = self.order.len() - from_end;
+            if step(&mut self.cursors[self.order[rank]])? {
+                self.sift(rank);
+            } else {
+                self.order.remove(rank);
+            }
+        }
+        self.count_duplicates();
+        Ok(())
+    }
+
+    #[inline]
+    fn count_duplicates(&mut self) {
+        let mut keys = self.order.iter().rev().map(|cursor| self.cursors[*cursor].key());
+        self.duplicates = keys.next().map_or(0, |least| 1 + keys.take_while(|key| *key == least).count());
+    }
+
+    /// Moves the cursor at `rank` to where it belongs among those before it. Most keys of a run follow each
+    /// other with no other run's between, so this takes fewer comparisons than a heap would.
+    #[inline]
+    fn sift(&mut self, mut rank: usize) {
+        while rank > 0 {
+            let (other, this) = (self.order[rank - 1], self.order[rank]);
+            if (self.cursors[this].key(), other) < (self.cursors[other].key(), this) {
+                break;
+            }
+            self.order.swap(rank - 1, rank);
+            rank -= 1;
+        }
+    }
 }
 
-pub fn entry_count(runs: &[Arc<Run>]) -> usize {
-    runs.iter().map(|run| run.entry_count()).sum()
-}
-
-/// The runs from the oldest one that has at most a third as many entries as all those after it,
-/// if that makes at least four.
-pub fn choose(runs: &[Arc<Run>]) -> Option<&[Arc<Run>]> {
-    let mut newer = entry_count(runs);
-    let first = runs.iter().position(|run| {
-        newer -= run.entry_count();
-        newer >= (FAN_IN - 1) * run.entry_count()
+/// The size-tiered policy. Of sources that are oldest first, it chooses those from the oldest one that has at
+/// most a third as many entries as all those after it, if that makes at least four.
+pub fn choose<T>(sources: &[T], entry_count: impl Fn(&T) -> usize) -> Option<&[T]> {
+    let mut newer: usize = sources.iter().map(&entry_count).sum();
+    let first = sources.iter().map(entry_count).position(|count| {
+        newer -= count;
+        newer >= (FAN_IN - 1) * count
     })?;
-    Some(&runs[first..]).filter(|chosen| chosen.len() >= FAN_IN)
+    Some(&sources[first..]).filter(|chosen| chosen.len() >= FAN_IN)
 }

@@ -1,128 +1,146 @@
-//! The engine on disk: a log that keeps the values, and a tree of sorted runs that finds them.
+//! The engine on disk: a log-structured merge (LSM) tree whose long values stay in its write-ahead log (WAL).
 //!
-//! A commit is one record and one sync, at the end of the [`log`]. A long value stays in that record,
-//! and its entry points there. So no flush or merge copies a body; only the cleaner may.
+//! `docs/engine.md` has the design and its invariants. Each module imports only from the rows below its own.
 //!
-//! A commit's entries, sorted, are also a [`run`] in memory. There is no table that commits change
-//! in place, so a read holds no lock: a [`version`] is a list of runs, and a read asks them from
-//! newest to oldest. The threads of the [`tree`] merge runs of like size, and move them to files.
-//! An entry knows whether its key was new, so one that is soon removed, as a lease or a deadline
-//! often is, vanishes with its removal at their first merge.
-//!
-//! The [`manifest`] names the files. A start opens them, and replays the log from where the runs
-//! end. A record that fails its checksum is a torn tail if it lies past the high-water mark, which a
-//! server saves four times a second, and otherwise it is damage. The [`cleaner`] gives space back.
+//! | Modules | Job |
+//! | --- | --- |
+//! | [`background`], [`garbage`], [`compaction`], [`flush`], [`output`] | background work |
+//! | [`tree`], [`state`], [`recovery`], [`manifest`], [`space`], [`erasure`] | the current version, and when it changes |
+//! | [`version`], [`merge`], [`cursor`] | reads |
+//! | [`wal`], [`segment`], [`run`], [`table_writer`], [`table`], [`memtable`], [`cache`] | what holds the data |
+//! | [`block`], [`index`], [`bloom`], [`entry`] | encodings |
+//! | [`directory`], [`folder`], [`reserve`], [`file_system`] | files |
 
-mod cleaner;
+mod background;
+mod block;
+mod bloom;
+mod cache;
+mod compaction;
+mod cursor;
 mod directory;
 mod entry;
-mod filter;
+mod erasure;
+mod file_system;
+mod flush;
 mod folder;
-mod log;
+mod garbage;
+mod index;
 mod manifest;
+mod memtable;
 mod merge;
+mod output;
+mod recovery;
+mod reserve;
 mod run;
+mod segment;
+mod space;
+mod state;
+mod table;
+mod table_writer;
 mod tree;
 mod version;
+mod wal;
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    path::Path,
-    sync::Arc,
-    thread::{self, JoinHandle},
-};
+/// What a migration needs to present an earlier format's files as a [`View`].
+pub mod parts {
+    pub use super::{
+        cache::Cache,
+        directory::read_high_water,
+        file_system::{OpenMode, OsFileSystem, ReadMode},
+        folder::{Folder, MIB},
+        index::{Extent, IndexBuilder},
+        recovery::replay,
+        run::Run,
+        segment::Segment,
+        table::{Footer, PAGE_BYTES, Page, Table, TableHandle, read_extent},
+        version::Version,
+    };
+}
 
-use parking_lot::{Mutex, MutexGuard};
+use std::{io, path::Path, sync::Arc, thread::JoinHandle, time::Duration};
 
-pub use self::folder::replace_file;
+use parking_lot::Mutex;
+
 use self::{
-    cleaner::TOLERATED_WASTE_BYTES,
+    background::SteadyClock,
+    cache::Cache,
     directory::Directory,
-    folder::{Folder, Name, write_error},
-    log::{Record, Segment, Tail},
-    run::{BlockWeight, Cache},
-    tree::{DUTIES, Tree},
+    erasure::Erasure,
+    file_system::{FileSystem, OsFileSystem},
+    folder::{Folder, MIB},
+    state::Backoff,
+    tree::Tree,
 };
 use super::engine::{Engine, View, Write};
-use crate::model::{Error, Reason, Result};
+use crate::{
+    clock::Clock,
+    model::{Error, Result},
+    storage::EngineStatistics,
+};
 
-const MIB: u64 = 1024 * 1024;
-/// The summaries of the runs in files come out of this, and the cache gets the rest.
-const MEMORY_BYTES: u64 = 160 * MIB;
-const SMALLEST_CACHE_BYTES: u64 = 32 * MIB;
-const TYPICAL_BLOCK_BYTES: u64 = 2048;
-/// Every segment holds a descriptor, so in a large store a new one is a fixed share of the whole.
-const SEGMENT_BYTES: u64 = 16 * MIB;
-const SEGMENTS_PER_LOG: u64 = 64;
+pub const DEFAULT_ERASE_WITHIN: Duration = Duration::from_secs(24 * 60 * 60);
+
+#[derive(Clone)]
+pub struct Options {
+    clock: Clock,
+    erase_within: Duration,
+    file_system: Arc<dyn FileSystem>,
+    /// See [`Folder::mib`].
+    mib: u64,
+    /// Without threads, a test runs the background jobs itself, in an order that its seed decides.
+    has_threads: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new(Clock::system(), DEFAULT_ERASE_WITHIN)
+    }
+}
+
+impl Options {
+    pub fn new(clock: Clock, erase_within: Duration) -> Self {
+        Self { clock, erase_within, file_system: Arc::new(OsFileSystem), mib: MIB, has_threads: true }
+    }
+}
 
 pub struct Disk {
     tree: Arc<Tree>,
+    clock: SteadyClock,
     threads: Vec<JoinHandle<()>>,
-    /// Held through a commit.
-    tail: Mutex<Tail>,
     high_water: Mutex<u64>,
-    /// What seemed waste and outlasted the last cleaning, since the live data is only estimated.
-    /// Held through a cleaning.
-    lasting_waste: Mutex<u64>,
     directory: Directory,
 }
 
 impl Disk {
+    /// Opens the store in a directory, or creates one there, with the default options.
     pub fn open(path: &Path) -> Result<Self> {
-        let directory = Directory::open(path, |engine| manifest::create(&Folder(engine.to_owned())))?;
-        let (folder, high_water) = (Folder(directory.engine()), directory::high_water(path)?);
-        let (version, segment) = manifest::recover(&folder, high_water, new_cache())?;
-        let tail = Tail::new(segment, version.log_end(), segment_bytes(&folder));
-        let mut disk = Self {
-            tree: Arc::new(Tree::new(folder, version)),
-            threads: Vec::new(),
-            tail: tail.into(),
-            high_water: high_water.into(),
-            lasting_waste: Mutex::default(),
-            directory,
-        };
-        let failed = |cause: String| Error::new(Reason::StorageFailed, cause);
-        for duty in DUTIES {
-            let tree = disk.tree.clone();
-            let work = move || {
-                if catch_unwind(AssertUnwindSafe(|| tree.work(duty))).is_err() {
-                    tree.fail(failed("a merge panicked; restart the server".to_owned()));
-                }
-            };
-            let thread = thread::Builder::new().name("lapsedb-merge".to_owned()).spawn(work);
-            disk.threads.push(thread.map_err(|error| failed(format!("a thread cannot be started: {error}")))?);
+        Self::open_with(path, Options::default())
+    }
+
+    pub fn open_with(path: &Path, options: Options) -> Result<Self> {
+        let Options { clock, erase_within, file_system, mib, has_threads } = options;
+        let (clock, folder) = (SteadyClock::new(clock), Folder::new(file_system.clone(), path, mib));
+        let directory = Directory::open(file_system.clone(), path, || recovery::create(&folder, clock.now()))?;
+        let (high_water, cache) = (directory::read_high_water(&*file_system, path)?, Arc::new(Cache::new(mib)));
+        let (version, wal, mark) = recovery::recover(&folder, high_water, &cache)?;
+        let mut erasure = Erasure::new(erase_within, mark, clock.now());
+        erasure.observe(clock.now(), version.wal_end());
+        let tree = Arc::new(Tree::new(folder, cache, version, wal, erasure));
+        tree.resize_reserve();
+
+        let mut disk = Self { tree, clock, threads: Vec::new(), high_water: high_water.into(), directory };
+        for (name, job) in background::THREADS.into_iter().filter(|_| has_threads) {
+            disk.threads.push(background::spawn(name, job, disk.tree.clone(), disk.clock.clone())?);
         }
         Ok(disk)
     }
 
-    /// Commits the record that `build` makes for a position. No other commit comes between.
-    fn append(&self, build: impl FnOnce(u64) -> Result<Record>) -> Result<()> {
-        let mut tail = self.tail.lock();
-        self.tree.wait_for_room()?;
-        if tail.end >= tail.full {
-            self.roll(&mut tail)?;
-        }
-        let (bytes, run) = build(tail.end)?.finish()?;
-        if run.entry_count() == 0 {
-            return Ok(());
-        }
-        tail.append(&bytes).map_err(|error| {
-            self.tree.fail(write_error(&error));
-            Error::uncertain(format!("the disk is full or failing: {error}"))
-        })?;
-        self.tree.add_run(run);
-        MutexGuard::unlock_fair(tail);
-        Ok(())
-    }
-
-    /// Begins a segment, unless the last is empty.
-    fn roll(&self, tail: &mut Tail) -> Result<()> {
-        self.tree.check()?;
-        if tail.end > tail.segment.start {
-            let (folder, start) = (&self.tree.folder, tail.end);
-            let file = folder.create(Name::Segment(start)).map_err(|error| self.tree.fail(write_error(error)))?;
-            *tail = Tail::new(Segment { start, file: Arc::new(file) }, start, segment_bytes(folder));
-            self.tree.add_segment(tail.segment.clone());
+    fn save_high_water(&self) -> Result<()> {
+        let mut high_water = self.high_water.lock();
+        let end = self.tree.version().wal_end();
+        if *high_water < end {
+            self.directory.set_high_water(end).map_err(|error| self.tree.folder.write_failed(error))?;
+            *high_water = end;
         }
         Ok(())
     }
@@ -135,17 +153,14 @@ impl Engine for Disk {
 
     fn commit(&self, writes: Vec<Write>) -> Result<()> {
         if writes.is_empty() {
-            return self.tree.check();
+            return self.tree.folder.check();
         }
         let mut writes: Vec<&Write> = writes.iter().collect();
         writes.sort_unstable_by_key(|write| &write.key[..]);
-        let bytes =
-            writes.iter().map(|write| 2 * write.key.len() + write.value.as_ref().map_or(0, |value| value.len()));
-        self.append(|position| {
-            let mut record = Record::new(position, writes.len(), bytes.sum());
-            writes.iter().try_for_each(|write| record.add(write))?;
-            Ok(record)
-        })
+        if writes.array_windows().any(|[one, next]| one.key == next.key) {
+            return Err(Error::internal("one commit writes a key twice"));
+        }
+        self.tree.commit(&writes)
     }
 
     fn blocks(&self) -> bool {
@@ -153,78 +168,79 @@ impl Engine for Disk {
     }
 
     fn has_failed(&self) -> bool {
-        self.tree.check().is_err()
+        self.tree.folder.check().is_err()
+    }
+
+    fn is_full(&self) -> bool {
+        self.tree.folder.reserve.is_released()
+    }
+
+    fn set_live_bytes(&self, live_bytes: u64) {
+        self.tree.update(|state| state.space.set_estimate(live_bytes));
     }
 
     fn tend(&self) -> Result<()> {
-        let mut high_water = self.high_water.lock();
-        let version = self.tree.version();
-        let summary_bytes = version.split().0.iter().map(|run| run.summary_bytes() as u64).sum();
-        version.cache.set_capacity(MEMORY_BYTES.saturating_sub(summary_bytes).max(SMALLEST_CACHE_BYTES));
-        let end = version.log_end();
-        drop(version);
-        if *high_water < end {
-            self.directory.set_high_water(end).map_err(|error| self.tree.fail(write_error(error)))?;
-            *high_water = end;
+        let (tree, now) = (&self.tree, self.clock.now());
+        tree.cache.rebalance();
+        let must_save_mark = tree.update(|state| {
+            state.backoffs.iter_mut().for_each(Backoff::tick);
+            state.erasure.observe(now, state.version.wal_end())
+        });
+        // An error below has either ended writing, which the last line reports, or come from a full disk. The
+        // files that it could not replace are still valid then.
+        let _ = self.save_high_water();
+        if must_save_mark {
+            let _ = tree.install(|_| {});
         }
-        self.tree.check()
+        if tree.folder.check().is_ok() {
+            tree.resize_reserve();
+        }
+        tree.folder.check()
     }
 
-    fn reclaim(&self, live_bytes: u64, renew: &dyn Fn() -> Result<()>) -> Result<()> {
-        let close_files = || {
-            if self.tree.close_retired() {
-                renew()?;
-                self.tree.close_retired();
-            }
-            Ok(())
-        };
-        let mut lasting_waste = self.lasting_waste.lock();
-        let waste = || self.disk_bytes().saturating_sub(2 * live_bytes);
-        let before = waste();
-        *lasting_waste = before.min(*lasting_waste);
-        if before > *lasting_waste + TOLERATED_WASTE_BYTES.max(*lasting_waste / 4) {
-            let start = self.tree.version().log_end();
-            let outcome = self.clean(&close_files);
-            // What was written meanwhile has not been tried.
-            *lasting_waste = waste().saturating_sub(self.tree.version().log_end() - start);
-            outcome?;
+    fn reclaim(&self, renew: &dyn Fn() -> Result<()>) -> Result<()> {
+        if self.tree.close_removed_files() {
+            renew()?;
+            self.tree.close_removed_files();
         }
-        close_files()
+        Ok(())
     }
 
     fn disk_bytes(&self) -> u64 {
         self.tree.folder.bytes()
     }
 
+    fn statistics(&self) -> Option<EngineStatistics> {
+        let (disk_bytes, cache_bytes) = (self.disk_bytes(), self.tree.cache.bytes());
+        let state = self.tree.state.lock();
+        let file_bytes = disk_bytes.saturating_sub(self.tree.folder.reserve.bytes());
+        Some(EngineStatistics {
+            run_count: state.version.runs.len() as u64,
+            garbage_bytes: state.space.live_bytes().map_or(0, |live_bytes| file_bytes.saturating_sub(live_bytes)),
+            memory_bytes: cache_bytes + state.version.memtable_bytes(),
+            unerased_age: state.erasure.age,
+            is_full: self.is_full(),
+            ..state.statistics
+        })
+    }
+
     fn close(&self) -> Result<()> {
-        let _tail = self.tail.lock();
-        let outcome = self.tend();
-        self.tree.fail(Error::shutting_down());
-        outcome
+        self.tree.close(|| self.tend())
     }
 }
 
 impl Drop for Disk {
-    /// The threads end before the directory is unlocked.
+    /// The threads must end before the directory is unlocked.
     fn drop(&mut self) {
         self.tree.fail(Error::shutting_down());
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }
 
-/// Reads the engine of a data directory as a start would find it, also after a crash. It takes no
-/// lock, ignores the `format` file and changes no file, so the caller must keep writers away.
-pub fn read_only(path: &Path) -> Result<Arc<dyn View>> {
-    Ok(Arc::new(manifest::read(&Folder(path.join("engine")), directory::high_water(path)?, new_cache())?))
-}
-
-fn new_cache() -> Cache {
-    Cache::with_weighter((MEMORY_BYTES / TYPICAL_BLOCK_BYTES) as usize, SMALLEST_CACHE_BYTES, BlockWeight)
-}
-
-fn segment_bytes(folder: &Folder) -> u64 {
-    SEGMENT_BYTES.max(folder.bytes() / SEGMENTS_PER_LOG)
+/// Gives a file new contents, atomically and durably.
+pub fn replace_file(folder: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
+    OsFileSystem.replace(folder, name, contents)
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

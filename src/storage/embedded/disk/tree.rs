@@ -1,260 +1,250 @@
-//! The current version, and the threads that keep its runs few and its memory small.
+//! The LSM tree's current version, and the two ways in which it changes: a commit, and a new manifest.
 
 use std::{
-    fs::File,
-    sync::{Arc, OnceLock},
-    time::Duration,
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
-    folder::{Folder, Name},
-    log::Segment,
-    manifest, merge,
-    run::{Builder, Run},
+    cache::Cache,
+    erasure::Erasure,
+    folder::Folder,
+    manifest::Manifest,
+    segment::{FIRST_VALUE_FILE_ADDRESS, Segment},
+    space::{self, Space, Usage},
+    state::{Job, State},
     version::Version,
+    wal::{self, Wal},
 };
-use crate::model::{Error, Reason, Result};
+use crate::{
+    model::{Error, Reason, Result},
+    storage::{EngineStatistics, embedded::engine::Write},
+};
 
-const MIB: usize = 1024 * 1024;
-/// The runs in memory go to a file when they are this large, or a start would replay this much.
-const FLUSH_MEMORY_BYTES: usize = 16 * MIB;
-const FLUSH_LOG_BYTES: u64 = 64 * MIB as u64;
-/// Commits wait while a flush is overdue by this factor, or there are this many runs.
-const STALL_FACTOR: usize = 6;
-const STALL_RUNS: usize = 256;
-/// How long a commit waits before it is refused.
+/// How long a commit waits for background work before it is refused.
 const LONGEST_STALL: Duration = Duration::from_secs(10);
 
-/// What one thread does, so that a merge of gigabytes delays no smaller one.
-#[derive(Clone, Copy)]
-pub enum Duty {
-    MergeMemory,
-    Flush,
-    MergeFiles,
-}
-
-pub const DUTIES: [Duty; 4] = [Duty::MergeMemory, Duty::Flush, Duty::MergeFiles, Duty::MergeFiles];
-
+/// Locks are taken in the order of the fields.
 pub struct Tree {
     pub folder: Folder,
-    state: Mutex<State>,
-    /// By [`Duty`]: there is work for it.
-    work: [Condvar; 3],
-    /// A merge has ended.
-    progress: Condvar,
-    /// Held while the manifest is written, so that an older one cannot replace a newer.
-    saving: Mutex<()>,
-    /// After a failed write nothing is known of the files, so nothing more is written.
-    failure: OnceLock<Error>,
-}
-
-struct State {
-    version: Arc<Version>,
-    /// The runs that are being merged.
-    busy: Vec<Arc<Run>>,
-    last_number: u64,
-    /// A flush is wanted until the checkpoint reaches this.
-    wanted_checkpoint: u64,
-    wants_one_file: bool,
-    /// Removed files. Closing one frees its blocks, which is too slow to leave to a reader or a commit.
-    retired: Vec<Arc<File>>,
-}
-
-impl State {
-    fn is_busy(&self, run: &Arc<Run>) -> bool {
-        self.busy.iter().any(|busy| Arc::ptr_eq(busy, run))
-    }
-
-    fn is_behind(&self, factor: usize) -> bool {
-        self.version.memory_bytes() >= FLUSH_MEMORY_BYTES * factor
-            || self.version.log_end() - self.version.checkpoint() >= FLUSH_LOG_BYTES * factor as u64
-    }
-
-    /// The neighbouring runs that `duty` should merge now.
-    fn due(&self, duty: Duty) -> Option<&[Arc<Run>]> {
-        let (files, memory) = self.version.split();
-        let is_busy = |run: &Arc<Run>| self.is_busy(run);
-        let flush = || {
-            let is_due = self.is_behind(1) || self.version.checkpoint() < self.wanted_checkpoint;
-            memory.split(is_busy).next().filter(|oldest| is_due && !oldest.is_empty())
-        };
-        match duty {
-            Duty::Flush => flush(),
-            Duty::MergeMemory if flush().is_some() => None,
-            Duty::MergeMemory => memory.rsplit(is_busy).find_map(merge::choose),
-            Duty::MergeFiles if self.wants_one_file && files.len() > 1 && !files.iter().any(is_busy) => Some(files),
-            Duty::MergeFiles => files.rsplit(is_busy).find_map(merge::choose),
-        }
-    }
+    pub cache: Arc<Cache>,
+    /// Held through a flush.
+    pub flushing: Mutex<()>,
+    /// Held through a commit.
+    wal: Mutex<Wal>,
+    /// Held while the manifest is replaced, so that each one builds on the last.
+    manifest: Mutex<()>,
+    pub state: Mutex<State>,
+    /// Signalled when the [`Job`] of the same number may be due.
+    work: [Condvar; 4],
+    /// Signalled when background work has advanced or ended.
+    pub progress: Condvar,
+    /// Numbers tables and runs. The cache relies on a table's number never being used twice.
+    next_number: AtomicU64,
+    /// Where the next value file starts. Only garbage collection writes those, one at a time.
+    pub next_value_address: AtomicU64,
 }
 
 impl Tree {
-    pub fn new(folder: Folder, version: Version) -> Self {
-        let last_number = version.runs.iter().filter_map(|run| Some(run.file()?.1.number)).max().unwrap_or(0);
+    pub fn new(folder: Folder, cache: Arc<Cache>, version: Version, wal: Wal, erasure: Erasure) -> Self {
+        let numbers = version.tables().map(|table| table.handle.number).chain(version.runs.iter().map(|run| run.id));
+        let next_number = (numbers.max().unwrap_or(0) + 1).into();
+        let end = version.segments.last().map_or(0, |last| last.start + last.file.length().max(1));
         let state = State {
+            mib: folder.mib,
             version: Arc::new(version),
-            busy: Vec::new(),
-            last_number,
-            wanted_checkpoint: 0,
-            wants_one_file: false,
-            retired: Vec::new(),
+            busy_runs: HashSet::new(),
+            are_runs_wanted: false,
+            flushing_until: 0,
+            backoffs: Default::default(),
+            removed_files: Vec::new(),
+            space: Space::new(folder.mib, folder.bytes()),
+            erasure,
+            statistics: EngineStatistics::default(),
         };
-        let (work, progress, saving, failure) = Default::default();
-        Self { folder, state: Mutex::new(state), work, progress, saving, failure }
+        let (flushing, manifest, work, progress) = Default::default();
+        let (wal, state, next_value_address) = (wal.into(), state.into(), end.max(FIRST_VALUE_FILE_ADDRESS).into());
+        Self { folder, cache, flushing, wal, manifest, state, work, progress, next_number, next_value_address }
     }
 
     pub fn version(&self) -> Arc<Version> {
         self.state.lock().version.clone()
     }
 
-    pub fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+    pub fn next_number(&self) -> u64 {
+        self.next_number.fetch_add(1, Relaxed)
     }
 
-    /// Ends all writing, and returns the first reason that was given for it.
-    pub fn fail(&self, error: Error) -> Error {
-        let _state = self.state.lock();
-        let failure = self.failure.get_or_init(|| error).clone();
-        for waiters in self.work.iter().chain([&self.progress]) {
-            waiters.notify_all();
+    pub fn usage(&self, state: &State) -> Usage {
+        let is_disk_full = self.folder.reserve.is_released();
+        Usage { disk_bytes: self.folder.bytes(), wal_end: state.version.wal_end(), is_disk_full }
+    }
+
+    /// Changes the state, and wakes whoever can now go on.
+    pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        let (usage, has_ended) = (self.usage(&state), self.folder.check().is_err());
+        for job in Job::ALL.into_iter().filter(|job| has_ended || state.is_due(*job, usage)) {
+            self.work[job as usize].notify_all();
         }
-        failure
+        self.progress.notify_all();
+        result
     }
 
-    pub fn wait_for_room(&self) -> Result<()> {
-        let is_crowded = |state: &mut State| {
-            self.failure.get().is_none() && (state.is_behind(STALL_FACTOR) || state.version.runs.len() >= STALL_RUNS)
+    /// Waits until a job is due. It fails once writing has ended.
+    pub fn wait_until_due(&self, job: Job) -> Result<()> {
+        let is_idle = |state: &mut State| self.folder.check().is_ok() && !state.is_due(job, self.usage(state));
+        self.work[job as usize].wait_while(&mut self.state.lock(), is_idle);
+        self.folder.check()
+    }
+
+    /// Ends all writing.
+    pub fn fail(&self, error: Error) {
+        self.update(|_| self.folder.fail(error));
+    }
+
+    /// Ends all writing once the commit in progress is over, and runs `last` in between.
+    pub fn close(&self, last: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _wal = self.wal.lock();
+        let outcome = last();
+        self.fail(Error::shutting_down());
+        outcome
+    }
+
+    /// Makes writes durable and then visible. They are in order of their keys.
+    pub fn commit(&self, writes: &[&Write]) -> Result<()> {
+        // This must come before the WAL's lock, which the collection that it waits for needs too.
+        self.wait_for_room()?;
+        let mut wal = self.wal.lock();
+        let outcome = match self.append(&mut wal, writes) {
+            // The first attempt has released the reserve. The commit may hold deletes, which must not be refused.
+            Err(error) if error.is_disk_full() => self.append(&mut wal, writes),
+            outcome => outcome,
         };
-        if self.progress.wait_while_for(&mut self.state.lock(), is_crowded, LONGEST_STALL).timed_out() {
-            return Err(Error::new(Reason::StorageStalled, "the disk cannot keep up; retry shortly"));
+        MutexGuard::unlock_fair(wal);
+        outcome
+    }
+
+    fn append(&self, wal: &mut Wal, writes: &[&Write]) -> Result<()> {
+        self.folder.check()?;
+        if wal.needs_rotation() {
+            self.rotate(wal)?;
+            self.resize_reserve();
         }
-        self.check()
-    }
-
-    pub fn add_run(&self, run: Run) {
-        self.change(|state| Arc::make_mut(&mut state.version).runs.push(Arc::new(run)));
-    }
-
-    pub fn add_segment(&self, segment: Segment) {
-        self.change(|state| {
-            let version = Arc::make_mut(&mut state.version);
-            version.segments = version.segments.iter().cloned().chain([segment]).collect();
+        let (record, memtable) = wal::encode(wal.end, writes)?;
+        wal.append(&self.folder, &record)?;
+        let tombstone_count = writes.iter().filter(|write| write.value.is_none()).count();
+        self.update(|state| {
+            Arc::make_mut(&mut state.version).memtables.push(Arc::new(memtable));
+            state.space.count_tombstones(tombstone_count);
+            state.statistics.wal_bytes += record.len() as u64;
         });
+        Ok(())
     }
 
-    /// Removes segments that end before the checkpoint, and to which no live entry points.
-    pub fn remove_segments(&self, dead: Vec<Segment>) -> Result<()> {
-        if dead.is_empty() {
+    fn wait_for_room(&self) -> Result<()> {
+        let must_stall = |state: &mut State| self.folder.check().is_ok() && state.must_stall(self.usage(state));
+        let mut state = self.state.lock();
+        if !must_stall(&mut state) {
             return Ok(());
         }
-        self.change(|state| {
+        // Work that found the disk full is tried again at once. If the flush fails again, waiting cannot help.
+        let (start, flush) = (Instant::now(), Job::Flush as usize);
+        state.backoffs[flush].end();
+        state.backoffs[Job::Compact as usize].end();
+        self.work.iter().for_each(|work| _ = work.notify_all());
+        let can_wait = |state: &mut State| must_stall(state) && !state.backoffs[flush].is_waiting();
+        self.progress.wait_while_for(&mut state, can_wait, LONGEST_STALL);
+        state.statistics.stall_count += 1;
+        state.statistics.stall_time += start.elapsed();
+        match must_stall(&mut state) {
+            false => Ok(()),
+            true if self.folder.reserve.is_released() => Err(Error::disk_full()),
+            true => Err(Error::new(Reason::StorageStalled, "the disk cannot keep up; retry shortly")),
+        }
+    }
+
+    /// Begins a new WAL segment, and returns the position before which every segment is now finished.
+    pub fn rotate_wal(&self) -> Result<u64> {
+        let mut wal = self.wal.lock();
+        self.folder.check()?;
+        self.rotate(&mut wal).map(|()| wal.end)
+    }
+
+    fn rotate(&self, wal: &mut Wal) -> Result<()> {
+        if let Some(segment) = wal.rotate(&self.folder)? {
+            self.update(|state| add_segment(Arc::make_mut(&mut state.version), segment));
+        }
+        Ok(())
+    }
+
+    pub fn resize_reserve(&self) {
+        self.folder.reserve.resize(space::reserve_bytes(&self.version(), self.folder.mib));
+    }
+
+    /// Changes the runs or the checkpoint: saves a manifest with the edit, shows the edit to readers, and only
+    /// then removes the files that it made needless. The files that the edit adds must be durable already.
+    /// `edit` is applied twice, since commits go on while the manifest is written.
+    pub fn install(&self, edit: impl Fn(&mut Version)) -> Result<()> {
+        let _manifest = self.manifest.lock();
+        self.folder.check()?;
+        let (before, erasure) = {
+            let mut state = self.state.lock();
+            state.erasure.is_unsaved = false;
+            (state.version.clone(), state.erasure.mark)
+        };
+        let mut after = Version::clone(&before);
+        edit(&mut after);
+        let needless = needless_segments(&after);
+        let drop_needless = |version: &mut Version| {
+            version.segments =
+                version.segments.iter().filter(|kept| !needless.contains(&kept.start)).cloned().collect();
+        };
+        drop_needless(&mut after);
+        Manifest::of(&after, erasure).save(&self.folder)?;
+
+        let kept: HashSet<&String> = after.files().map(|file| &file.name).collect();
+        let removed: Vec<_> = before.files().filter(|file| !kept.contains(&file.name)).cloned().collect();
+        self.update(|state| {
             let version = Arc::make_mut(&mut state.version);
-            let is_kept = |segment: &&Segment| dead.iter().all(|dead| dead.start != segment.start);
-            version.segments = version.segments.iter().filter(is_kept).cloned().collect();
+            edit(version);
+            drop_needless(version);
+            state.removed_files.extend_from_slice(&removed);
         });
-        self.save(dead.iter().map(|segment| (segment.name(), &segment.file))).map_err(|error| self.fail(error))
-    }
-
-    /// Returns once every commit so far is in a run on disk.
-    pub fn flush(&self) -> Result<()> {
-        let end = self.version().log_end();
-        self.change(|state| state.wanted_checkpoint = state.wanted_checkpoint.max(end));
-        let is_short = |state: &mut State| self.failure.get().is_none() && state.version.checkpoint() < end;
-        self.progress.wait_while(&mut self.state.lock(), is_short);
-        self.check()
-    }
-
-    /// Asks for all the runs on disk to be merged, which drops every dead entry in them.
-    pub fn want_one_file(&self) {
-        self.change(|state| state.wants_one_file = state.version.split().0.len() > 1);
+        let outcome = removed.iter().try_for_each(|file| self.folder.remove(file));
+        self.update(|_| outcome)
     }
 
     /// Closes the removed files that no version holds, and returns whether any remain.
-    pub fn close_retired(&self) -> bool {
+    pub fn close_removed_files(&self) -> bool {
         let mut state = self.state.lock();
-        let unused: Vec<_> = state.retired.extract_if(.., |file| Arc::strong_count(file) == 1).collect();
-        let any_remain = !state.retired.is_empty();
+        let unused: Vec<_> = state.removed_files.extract_if(.., |file| Arc::strong_count(file) == 1).collect();
+        let any_remain = !state.removed_files.is_empty();
         drop(state);
         drop(unused);
         any_remain
     }
+}
 
-    /// The life of a thread. It ends when the engine fails or is closed.
-    pub fn work(&self, duty: Duty) {
-        while let Some((runs, are_oldest, number)) = self.claim(duty) {
-            if let Err(error) = self.merge(&runs, are_oldest, number) {
-                self.fail(error);
-            }
-            // Closing can be slow, and commits would soon wait for the other duties.
-            if let Duty::MergeFiles = duty {
-                drop(runs);
-                self.close_retired();
-            }
-        }
-    }
+pub fn add_segment(version: &mut Version, segment: Segment) {
+    let mut segments = version.segments.to_vec();
+    segments.insert(segments.partition_point(|other| other.start < segment.start), segment);
+    version.segments = segments.into();
+}
 
-    fn change(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.state.lock();
-        change(&mut state);
-        for duty in [Duty::MergeMemory, Duty::Flush, Duty::MergeFiles] {
-            if state.due(duty).is_some() {
-                self.work[duty as usize].notify_one();
-            }
-        }
-    }
-
-    /// Waits for runs to merge. Returns them, whether none is older, and the number of the file to make.
-    fn claim(&self, duty: Duty) -> Option<(Vec<Arc<Run>>, bool, Option<u64>)> {
-        let mut state = self.state.lock();
-        let runs = loop {
-            self.check().ok()?;
-            match state.due(duty) {
-                Some(runs) => break runs.to_vec(),
-                None => self.work[duty as usize].wait(&mut state),
-            }
-        };
-        state.busy.extend_from_slice(&runs);
-        let are_oldest = Arc::ptr_eq(&runs[0], &state.version.runs[0]);
-        state.wants_one_file &= !(are_oldest && runs.len() == state.version.split().0.len());
-        state.last_number += 1;
-        Some((runs, are_oldest, (!matches!(duty, Duty::MergeMemory)).then_some(state.last_number)))
-    }
-
-    fn merge(&self, runs: &[Arc<Run>], are_oldest: bool, number: Option<u64>) -> Result<()> {
-        let builder = match number {
-            Some(number) => Builder::in_file(merge::entry_count(runs), &self.folder, number)?,
-            None => Builder::in_memory(merge::entry_count(runs)),
-        };
-        // An unfinished file may be what filled the disk.
-        let discard = |_: &Error| drop(number.map(|number| self.folder.remove(Name::Run(number))));
-        let merged = Arc::new(merge::merge(runs, are_oldest, builder, || self.check()).inspect_err(discard)?);
-        self.change(|state| {
-            let is_input = |run: &Arc<Run>| runs.iter().any(|input| Arc::ptr_eq(input, run));
-            state.busy.retain(|run| !is_input(run));
-            let all = &mut Arc::make_mut(&mut state.version).runs;
-            let first = all.iter().take_while(|run| !is_input(run)).count();
-            all.splice(first..first + runs.len(), [merged]);
-        });
-        self.progress.notify_all();
-        if number.is_some() {
-            self.save(
-                runs.iter().filter_map(|run| run.file()).map(|(file, receipt)| (Name::Run(receipt.number), file)),
-            )?;
-        }
-        Ok(())
-    }
-
-    /// Writes the manifest, and then removes files that the version no longer has.
-    fn save<'a>(&self, replaced: impl Iterator<Item = (Name, &'a Arc<File>)>) -> Result<()> {
-        let _saving = self.saving.lock();
-        self.check()?;
-        manifest::save(&self.folder, &self.version())?;
-        for (name, file) in replaced {
-            self.state.lock().retired.push(file.clone());
-            self.folder.remove(name)?;
-        }
-        Ok(())
-    }
+/// The starts of the segments that no table points into, and that a start would not replay. Memtables point
+/// only into the part of the WAL that a start replays.
+fn needless_segments(version: &Version) -> HashSet<u64> {
+    let references = version.references();
+    let starts = version.segments.iter().map(|segment| segment.start);
+    let first_replayed = starts.clone().filter(|start| *start <= version.checkpoint).max().unwrap_or(0);
+    let replayed = first_replayed..FIRST_VALUE_FILE_ADDRESS;
+    starts.filter(|start| !replayed.contains(start) && !references.contains_key(start)).collect()
 }

@@ -1,6 +1,7 @@
-//! The runs and segments of one moment, and reads of them.
+//! A version: the runs, memtables and segments of one moment, and reads of them.
 
 use std::{
+    collections::BTreeMap,
     ops::{ControlFlow, Range},
     sync::Arc,
 };
@@ -8,12 +9,15 @@ use std::{
 use bytes::Bytes;
 
 use super::{
+    cache::Access,
     entry::{Entry, Form, Pointer},
-    filter::KeyHash,
-    folder::Reach,
-    log::{self, Segment},
-    merge,
-    run::{Access, Cache, Cursor, Run},
+    file_system::ReadMode,
+    folder::DataFile,
+    memtable::{Memtable, MemtableBuilder},
+    merge::Sources,
+    run::Run,
+    segment::{self, Segment},
+    table::Table,
 };
 use crate::{
     model::Result,
@@ -23,60 +27,80 @@ use crate::{
 /// It holds its files open, so it stays whole after they are replaced and removed.
 #[derive(Clone)]
 pub struct Version {
-    /// Oldest first. Those in files come before those in memory.
-    pub runs: Vec<Arc<Run>>,
-    /// In the order of the log.
+    /// Oldest first. They hold every commit before the checkpoint.
+    pub runs: Arc<[Run]>,
+    /// Oldest first. They hold every commit after the checkpoint.
+    pub memtables: Vec<Arc<Memtable>>,
+    /// In order of their addresses.
     pub segments: Arc<[Segment]>,
-    pub cache: Arc<Cache>,
+    /// The position from which a start must replay the WAL.
+    pub checkpoint: u64,
 }
 
 impl Version {
-    /// The runs in files, and those in memory.
-    pub fn split(&self) -> (&[Arc<Run>], &[Arc<Run>]) {
-        self.runs.split_at(self.runs.partition_point(|run| run.file().is_some()))
+    pub fn sources(&self) -> Sources<'_> {
+        Sources { runs: &self.runs, memtables: &self.memtables }
     }
 
-    /// The position from which a start must replay the log.
-    pub fn checkpoint(&self) -> u64 {
-        self.split().0.last().map_or(0, |run| run.log_end)
+    pub fn wal_end(&self) -> u64 {
+        self.memtables.last().map_or(self.checkpoint, |memtable| memtable.wal_end)
     }
 
-    pub fn log_end(&self) -> u64 {
-        self.runs.last().map_or(0, |run| run.log_end)
+    pub fn memtable_bytes(&self) -> u64 {
+        self.memtables.iter().map(|memtable| memtable.bytes()).sum()
     }
 
-    pub fn memory_bytes(&self) -> usize {
-        self.split().1.iter().map(|run| run.in_memory().len()).sum()
+    pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.runs.iter().flat_map(|run| &run.tables)
     }
 
-    /// The newest entry of a key, which may be its removal.
-    pub fn find(&self, key: &[u8], reach: Reach) -> Result<Option<Cursor<'_>>> {
-        let hash = KeyHash::of(key);
-        for run in self.runs.iter().rev().filter(|run| run.may_hold(hash)) {
-            if let Some(cursor) = run.seek(key, self.access(reach))?.filter(|cursor| cursor.key() == key) {
-                return Ok(Some(cursor));
-            }
+    pub fn table_bytes(&self) -> u64 {
+        self.tables().map(|table| table.file.length()).sum()
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
+        self.tables().map(|table| &table.file).chain(self.segments.iter().map(|segment| &segment.file))
+    }
+
+    /// The bytes that tables point at, by the start of their segment. Overwritten entries count until a
+    /// compaction drops them.
+    pub fn references(&self) -> BTreeMap<u64, u64> {
+        let mut references = BTreeMap::new();
+        for (start, bytes) in self.tables().flat_map(|table| &table.footer.references) {
+            *references.entry(*start).or_default() += bytes;
         }
-        Ok(None)
+        references
     }
 
-    fn access(&self, reach: Reach) -> Access<'_> {
-        Access { cache: Some(&self.cache), reach }
+    /// Makes one memtable of those from number `first` on.
+    pub fn merge_memtables(&self, first: usize) -> Result<Memtable> {
+        let (older, inputs) = self.memtables.split_at(first);
+        let (older, inputs) =
+            (Sources { memtables: older, ..self.sources() }, Sources { runs: &[], memtables: inputs });
+        let (mut merge, mut output) =
+            (inputs.merge(&[], Access::Sequential)?, MemtableBuilder::new(inputs.entry_count()));
+        while let Some(entry) = merge.entry() {
+            if older.need(entry) {
+                output.push(entry)?;
+            }
+            merge.advance()?;
+        }
+        Ok(output.finish(self.wal_end()))
     }
 
-    fn value(&self, key: &[u8], reach: Reach) -> Result<Option<Bytes>> {
-        let Some(cursor) = self.find(key, reach)? else { return Ok(None) };
+    fn value(&self, key: &[u8], mode: ReadMode) -> Result<Option<Bytes>> {
+        let Some(cursor) = self.sources().find(key, Access::Cached(mode))? else { return Ok(None) };
         let entry = cursor.entry();
         Ok(match entry.pointer()? {
-            Some(pointer) => Some(self.read(pointer, reach)?.into()),
+            Some(pointer) => Some(self.read(pointer, mode)?.into()),
             None => (entry.form == Form::Inline).then(|| Bytes::copy_from_slice(entry.value)),
         })
     }
 
-    fn read(&self, pointer: Pointer, reach: Reach) -> Result<Vec<u8>> {
-        let segment = &self.segments[log::locate(&self.segments, pointer.position)?];
-        let value = segment.read(pointer, reach)?;
-        if crc32fast::hash(&value) == pointer.checksum { Ok(value) } else { Err(segment.name().fails_checksum()) }
+    fn read(&self, pointer: Pointer, mode: ReadMode) -> Result<Vec<u8>> {
+        let segment = segment::locate(&self.segments, pointer.address)?;
+        let value = segment.read(pointer, mode)?;
+        if crc32fast::hash(&value) == pointer.checksum { Ok(value) } else { Err(segment.file.fails_checksum()) }
     }
 
     /// Visits the live entries of a range, and gives up as [`View::scan`] does.
@@ -86,35 +110,35 @@ impl Version {
         tombstones: &mut usize,
         mut visit: impl FnMut(Entry) -> Result<ControlFlow<()>>,
     ) -> Result<Option<Vec<u8>>> {
-        let mut reached = None;
-        merge::visit(&self.runs, &range.start, self.access(Reach::Disk), |entry| match entry.form {
-            _ if entry.key >= &range.end[..] => Ok(ControlFlow::Break(())),
-            Form::Removed if *tombstones == 0 => {
-                reached = Some(entry.key.to_vec());
-                Ok(ControlFlow::Break(()))
+        let mut merge = self.sources().merge(&range.start, Access::BLOCKING)?;
+        while let Some(entry) = merge.entry().filter(|entry| entry.key < &range.end[..]) {
+            match entry.form {
+                Form::Tombstone if *tombstones == 0 => return Ok(Some(entry.key.to_vec())),
+                Form::Tombstone => *tombstones -= 1,
+                Form::Inline | Form::Pointer => {
+                    if visit(entry)?.is_break() {
+                        break;
+                    }
+                }
             }
-            Form::Removed => {
-                *tombstones -= 1;
-                Ok(ControlFlow::Continue(()))
-            }
-            Form::Inline | Form::Logged => visit(entry),
-        })?;
-        Ok(reached)
+            merge.advance()?;
+        }
+        Ok(None)
     }
 }
 
 impl View for Version {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        self.value(key, Reach::Disk)
+        self.value(key, ReadMode::Blocking)
     }
 
     fn get_cached(&self, key: &[u8]) -> Option<Bytes> {
-        self.value(key, Reach::PageCache).ok()?
+        self.value(key, ReadMode::CachedOnly).ok()?
     }
 
     fn scan(&self, range: Range<Vec<u8>>, tombstones: &mut usize, visit: Visit) -> Result<Option<Vec<u8>>> {
         self.visit(range, tombstones, |entry| match entry.pointer()? {
-            Some(pointer) => visit(entry.key, &self.read(pointer, Reach::Disk)?),
+            Some(pointer) => visit(entry.key, &self.read(pointer, ReadMode::Blocking)?),
             None => visit(entry.key, entry.value),
         })
     }

@@ -1,11 +1,11 @@
 //! A Bloom filter that keeps all the bits of a key in one word, so a test is one read of memory.
 
-/// About one absent key in a hundred passes.
+/// At this size about one absent key in a hundred passes the filter.
 const BITS_PER_KEY: usize = 12;
 const BITS_SET: u32 = 5;
 const WORD_BYTES: usize = 8;
 
-/// Hashed once, and tested against the filter of every run.
+/// A lookup hashes its key once, and tests the hash against every filter.
 #[derive(Clone, Copy)]
 pub struct KeyHash {
     hash: u64,
@@ -15,16 +15,22 @@ pub struct KeyHash {
 impl KeyHash {
     pub fn of(key: &[u8]) -> Self {
         let hash = xxhash_rust::xxh3::xxh3_64(key);
-        Self { hash, bits: (0..BITS_SET).fold(0, |bits, place| bits | 1 << (hash >> (6 * place) & 63)) }
+        Self { hash, bits: (0..BITS_SET).fold(0, |bits, index| bits | 1 << (hash >> (6 * index) & 63)) }
     }
 
-    /// The high bits choose the word, as the low ones chose the bits.
-    fn word(self, word_count: usize) -> usize {
-        ((u128::from(self.hash) * word_count as u128) >> 64) as usize
+    /// The offset of the key's word in a filter of this length. The hash's high bits choose the word, since
+    /// its low bits chose the bits within the word.
+    pub fn offset(self, filter_bytes: usize) -> usize {
+        ((u128::from(self.hash) * (filter_bytes / WORD_BYTES) as u128) >> 64) as usize * WORD_BYTES
+    }
+
+    /// Whether the word at `offset` has all of the key's bits.
+    pub fn matches(self, bytes: &[u8], offset: usize) -> bool {
+        let word = bytes.get(offset..).and_then(<[u8]>::first_chunk);
+        word.is_some_and(|word| u64::from_le_bytes(*word) & self.bits == self.bits)
     }
 }
 
-#[derive(Default)]
 pub struct Filter(pub Vec<u8>);
 
 impl Filter {
@@ -48,15 +54,14 @@ impl Filter {
     }
 
     pub fn insert(&mut self, key: KeyHash) {
-        let (words, _) = self.0.as_chunks_mut::<WORD_BYTES>();
-        if let Some(word) = words.get_mut(key.word(words.len())) {
+        let offset = key.offset(self.0.len());
+        if let Some(word) = self.0[offset..].first_chunk_mut() {
             *word = (u64::from_le_bytes(*word) | key.bits).to_le_bytes();
         }
     }
 
     pub fn may_hold(&self, key: KeyHash) -> bool {
-        let (words, _) = self.0.as_chunks::<WORD_BYTES>();
-        words.get(key.word(words.len())).is_some_and(|word| u64::from_le_bytes(*word) & key.bits == key.bits)
+        key.matches(&self.0, key.offset(self.0.len()))
     }
 }
 

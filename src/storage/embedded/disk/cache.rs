@@ -1,0 +1,82 @@
+//! The block cache, which bounds the memory that tables take however many keys they hold.
+//!
+//! A lookup tests a filter page of every sorted run, so even a cache hit for each would be a large share of
+//! its cost. Filter and index pages are therefore pinned in their tables when they are first read, as long
+//! as a budget lasts. Past that they share the cache with the data blocks.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+
+use super::file_system::ReadMode;
+
+/// Pinned pages and cached blocks share this.
+const TOTAL_MIB: u64 = 160;
+const PINNED_MIB: u64 = 96;
+const TYPICAL_BLOCK_BYTES: u64 = 2048;
+
+/// A table's number, and the offset of a block or a page in it.
+pub type BlockId = (u64, u64);
+
+pub struct Cache {
+    blocks: quick_cache::sync::Cache<BlockId, Bytes, BlockWeight>,
+    pinned_bytes: AtomicU64,
+    mib: u64,
+}
+
+#[derive(Clone)]
+struct BlockWeight;
+
+impl quick_cache::Weighter<BlockId, Bytes> for BlockWeight {
+    fn weight(&self, _: &BlockId, block: &Bytes) -> u64 {
+        block.len() as u64
+    }
+}
+
+/// How the blocks of a table are read.
+#[derive(Clone, Copy)]
+pub enum Access {
+    Cached(ReadMode),
+    /// A compaction reads each block once and in order, so it reads ahead and leaves the cache alone.
+    Sequential,
+}
+
+impl Access {
+    pub const BLOCKING: Self = Self::Cached(ReadMode::Blocking);
+}
+
+impl Cache {
+    pub fn new(mib: u64) -> Self {
+        let (block_count, capacity) =
+            ((TOTAL_MIB * mib / TYPICAL_BLOCK_BYTES) as usize, (TOTAL_MIB - PINNED_MIB) * mib);
+        let blocks = quick_cache::sync::Cache::with_weighter(block_count, capacity, BlockWeight);
+        Self { blocks, pinned_bytes: AtomicU64::new(0), mib }
+    }
+
+    pub fn get(&self, id: BlockId) -> Option<Bytes> {
+        self.blocks.get(&id)
+    }
+
+    pub fn insert(&self, id: BlockId, block: Bytes) {
+        self.blocks.insert(id, block);
+    }
+
+    /// Takes `bytes` from the budget for pinned pages, if it has that much left.
+    pub fn try_pin(&self, bytes: u64) -> bool {
+        let add = |pinned| Some(pinned + bytes).filter(|total| *total <= PINNED_MIB * self.mib);
+        self.pinned_bytes.fetch_update(Relaxed, Relaxed, add).is_ok()
+    }
+
+    pub fn unpin(&self, bytes: u64) {
+        self.pinned_bytes.fetch_sub(bytes, Relaxed);
+    }
+
+    /// Gives the blocks whatever the pinned pages do not use.
+    pub fn rebalance(&self) {
+        self.blocks.set_capacity(TOTAL_MIB * self.mib - self.pinned_bytes.load(Relaxed));
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.blocks.weight() + self.pinned_bytes.load(Relaxed)
+    }
+}
