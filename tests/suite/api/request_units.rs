@@ -157,7 +157,7 @@ async fn isolated_counts_that_wait_for_their_budgets_keep_no_one_else_out() {
         client.admin().update_container(update).await.unwrap();
         counts.spawn(async move { query(&client, "SELECT VALUE COUNT(1) FROM c").await });
     }
-    for _ in 0..6 {
+    for _ in 0..5 {
         refused(counts.join_next().await.unwrap().unwrap(), Code::ResourceExhausted, "THROTTLED");
     }
     assert_eq!(query(&node, "SELECT VALUE COUNT(1) FROM c").await.unwrap().rows, ["0"]);

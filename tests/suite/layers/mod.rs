@@ -36,8 +36,9 @@ const FORBIDDEN: &[(&str, &str)] =
     &[("console", "storage"), ("console", "store"), ("grpc", "storage"), ("grpc", "store")];
 
 /// The folders that must have no cycle, in themselves or in any folder below them.
-const ACYCLIC_FOLDERS: &[&str] =
-    &["access", "cli", "console", "grpc", "migrate", "model", "query", "server", "service", "store"];
+const ACYCLIC_FOLDERS: &[&str] = &[
+    "access", "cli", "console", "grpc", "migrate", "model", "query", "server", "service", "store", "storage", "quota",
+];
 
 fn layer_violations(imports: &Imports) -> Vec<String> {
     let row = |name: &str| LAYERS.iter().position(|row| row.contains(&name));
