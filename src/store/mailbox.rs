@@ -5,7 +5,7 @@
 //! bound of its own: each command's ticket holds its share of memory.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     time::Duration,
 };
 
@@ -100,7 +100,9 @@ impl Mailbox {
     pub fn close(&self) {
         let mut state = self.state.lock();
         state.closed = true;
-        for command in state.queues.values_mut().flat_map(|queue| queue.commands.drain(..)) {
+        // In a fixed order, so that a simulation's seed repeats itself.
+        let queues: BTreeMap<_, _> = state.queues.iter_mut().collect();
+        for command in queues.into_values().flat_map(|queue| queue.commands.drain(..)) {
             command.answer(Err(Error::shutting_down()));
         }
         self.changed.iter().for_each(|changed| _ = changed.notify_all());
