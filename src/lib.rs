@@ -28,8 +28,9 @@
 //! # }
 //! ```
 
-// Imports point one way: cli, server, console, grpc, service, store, migrate, storage. All may use the rest.
+// Imports point one way: cli, server, console, grpc, service, check, store, migrate, storage. All may use the rest.
 mod access;
+mod check;
 #[doc(hidden)]
 pub mod cli;
 mod clock;

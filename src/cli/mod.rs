@@ -1,10 +1,11 @@
 //! The command line.
 //!
-//! `serve`, `restore` and `token` work on this machine's files. Every other command is a client of
+//! `serve`, `restore`, `check` and `token` work on this machine's files. Every other command is a client of
 //! the gRPC API, through a [`connection`]. Results go to standard output by way of [`output`], and
 //! all else to standard error. An error becomes a message and an exit code in [`exit`].
 
 mod backup;
+mod check;
 mod connection;
 mod container;
 mod damage;
@@ -30,7 +31,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, parse
 use self::{connection::Connection, exit::Exit, output::Output};
 
 /// The commands that take no connection flags.
-const LOCAL_COMMANDS: [&str; 4] = ["serve", "restore", "token", "completions"];
+const LOCAL_COMMANDS: [&str; 5] = ["serve", "restore", "check", "token", "completions"];
 
 /// JSON items with Cosmos DB's time-to-live rules, and a durable stream of their expirations
 #[derive(Parser)]
@@ -55,6 +56,8 @@ enum Command {
     Client(ClientCommand),
     /// Fill an empty store from a backup, with no server running on it
     Restore(backup::Restore),
+    /// Verify a stopped data directory or a backup, and salvage what is left of a damaged one
+    Check(check::Arguments),
     /// Manage the file of tokens that `serve --tokens` reads
     #[command(subcommand)]
     Token(token::Command),
@@ -135,6 +138,7 @@ fn run(matches: &ArgMatches) -> Result<()> {
         Command::Restore(arguments) => {
             block_on(async { tokio::task::spawn_blocking(move || arguments.run(output)).await? })
         }
+        Command::Check(arguments) => arguments.run(output),
         Command::Token(command) => command.run(output),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -46,14 +46,16 @@ pub fn count(count: u64) -> Option<i64> {
     Some(count.cast_signed())
 }
 
-fn partition_key(key: PartitionKey) -> prost_types::Value {
-    let kind = match key {
-        PartitionKey::Null => Kind::NullValue(0),
-        PartitionKey::Bool(value) => Kind::BoolValue(value),
-        PartitionKey::Number(number) => Kind::NumberValue(number),
-        PartitionKey::String(text) => Kind::StringValue(text),
-    };
-    prost_types::Value { kind: Some(kind) }
+impl From<PartitionKey> for prost_types::Value {
+    fn from(key: PartitionKey) -> Self {
+        let kind = match key {
+            PartitionKey::Null => Kind::NullValue(0),
+            PartitionKey::Bool(value) => Kind::BoolValue(value),
+            PartitionKey::Number(number) => Kind::NumberValue(number),
+            PartitionKey::String(text) => Kind::StringValue(text),
+        };
+        Self { kind: Some(kind) }
+    }
 }
 
 pub fn item(item: Item) -> Result<proto::Item> {
@@ -65,7 +67,7 @@ pub fn item(item: Item) -> Result<proto::Item> {
     };
     Ok(proto::Item {
         id: item.header.key.id().to_owned(),
-        partition_key: Some(partition_key(item.header.key.partition_key())),
+        partition_key: Some(item.header.key.partition_key().into()),
         json: item.json()?,
         etag: item.etag,
         update_time: Some(timestamp(item.header.update_time)),

@@ -9,6 +9,7 @@ use super::{
     log::{Log, Moment},
     request::{Key, Request},
 };
+use crate::storage::embedded::engine::Engine;
 
 /// Trimming and dropping may wait this long to share a commit.
 const SLACK: i64 = SECOND;
@@ -120,5 +121,7 @@ impl Driver {
         }
         let held = self.disk.key_count();
         check!(Isolated, held == keys, "storage holds {held} keys, and needs {keys}");
+        let findings = crate::check::tests::findings(self.disk.view());
+        check!(Durable, findings.is_empty(), "`lapsedb check` finds {findings:?}");
     }
 }

@@ -142,22 +142,27 @@ impl Encoder {
 pub struct Decoder<R> {
     input: R,
     read_frame: ReadFrame,
-    checksum: crc32fast::Hasher,
+    /// The checksum of the file so far, as stored and as computed. They differ after a damaged frame, and
+    /// then the first is right if its payload was hit, and the second if its checksum was.
+    checksums: [u32; 2],
     offset: u64,
+    is_between_frames: bool,
 }
 
 impl<R: Read> Decoder<R> {
     /// `earlier` gives the reader for the frames of an earlier format.
     pub fn new(input: R, earlier: fn(u32) -> Option<ReadFrame>) -> Result<Self> {
-        let mut decoder = Self { input, read_frame: Frame::read, checksum: crc32fast::Hasher::new(), offset: 0 };
-        if !decoder.summed(MAGIC.len()).is_ok_and(|magic| magic == MAGIC) {
+        let mut decoder =
+            Self { input, read_frame: Frame::read, checksums: [0; 2], offset: 0, is_between_frames: true };
+        if !decoder.read(MAGIC.len()).is_ok_and(|magic| magic == MAGIC) {
             return Err(refusal("is not a lapsedb backup"));
         }
-        let format = number(&decoder.summed(4)?);
+        let format = number(&decoder.read(4)?);
         if format != FORMAT {
             let newer = format!("has format {format}, and this program reads formats up to {FORMAT}; upgrade lapsedb");
             decoder.read_frame = earlier(format).ok_or_else(|| refusal(newer))?;
         }
+        decoder.checksums = [continue_checksum(0, [MAGIC, &format.to_be_bytes()]); 2];
         Ok(decoder)
     }
 
@@ -165,24 +170,33 @@ impl<R: Read> Decoder<R> {
     pub fn next(&mut self) -> Result<Option<Frame>> {
         let start = self.offset;
         let damaged = || refusal(format!("is damaged in the part that starts at byte {start}"));
-        let length = number(&self.summed(4)?) as usize;
-        if length > FRAME_BYTES {
+        self.is_between_frames = false;
+        let length = self.read(4)?;
+        if number(&length) as usize > FRAME_BYTES {
             return Err(damaged());
         }
-        let payload = self.summed(length)?;
-        if number(&self.read(4)?) != self.checksum.clone().finalize() {
+        let payload = self.read(number(&length) as usize)?;
+        let stored = number(&self.read(4)?);
+        let [computed, other] = self.checksums.map(|checksum| move |parts| continue_checksum(checksum, parts));
+        let computed = computed([&length, &payload]);
+        let is_sound = computed == stored || other([&length, &payload]) == stored;
+        (self.checksums, self.is_between_frames) = ([stored, if is_sound { stored } else { computed }], true);
+        if !is_sound {
             return Err(damaged());
         }
         let frame = (self.read_frame)(&payload);
         match frame.map_err(|error| if error.is(Reason::DataDamaged) { damaged() } else { error })? {
-            Frame::End if self.read(1).is_ok() => Err(refusal("goes on after its end")),
-            Frame::End => Ok(None),
+            Frame::End => {
+                self.is_between_frames = false;
+                if self.read(1).is_ok() { Err(refusal("goes on after its end")) } else { Ok(None) }
+            }
             frame => Ok(Some(frame)),
         }
     }
 
-    fn summed(&mut self, length: usize) -> Result<Vec<u8>> {
-        self.read(length).inspect(|bytes| self.checksum.update(bytes))
+    /// Whether another frame may follow the one that [`Self::next`] refused.
+    pub fn can_go_on(&self) -> bool {
+        self.is_between_frames
     }
 
     fn read(&mut self, length: usize) -> Result<Vec<u8>> {
@@ -194,6 +208,12 @@ impl<R: Read> Decoder<R> {
         self.offset += length as u64;
         Ok(bytes)
     }
+}
+
+fn continue_checksum(checksum: u32, parts: [&[u8]; 2]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(checksum);
+    parts.into_iter().for_each(|part| hasher.update(part));
+    hasher.finalize()
 }
 
 fn number(bytes: &[u8]) -> u32 {

@@ -34,7 +34,7 @@ use crate::{
     },
 };
 
-const SETTINGS: u8 = 0;
+pub const SETTINGS: u8 = 0;
 pub const STATE: u8 = 1;
 const SUBSCRIPTION: u8 = 2;
 

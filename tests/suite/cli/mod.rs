@@ -2,6 +2,7 @@
 
 mod access;
 mod backup;
+mod check;
 mod commands;
 mod damage;
 mod restore_clock;

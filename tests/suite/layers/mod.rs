@@ -23,6 +23,7 @@ const LAYERS: &[&[&str]] = &[
     &["console"],
     &["grpc"],
     &["service"],
+    &["check"],
     &["store"],
     &["migrate"],
     &["storage"],
@@ -37,7 +38,8 @@ const FORBIDDEN: &[(&str, &str)] =
 
 /// The folders that must have no cycle, in themselves or in any folder below them.
 const ACYCLIC_FOLDERS: &[&str] = &[
-    "access", "cli", "console", "grpc", "migrate", "model", "query", "server", "service", "store", "storage", "quota",
+    "access", "check", "cli", "console", "grpc", "migrate", "model", "query", "server", "service", "store", "storage",
+    "quota",
 ];
 
 fn layer_violations(imports: &Imports) -> Vec<String> {

@@ -37,17 +37,15 @@ impl Directory {
         let failed = |error: io::Error| unusable(path, format!("cannot be used: {error}"));
         file_system.create_directory(path).map_err(failed)?;
         refuse_foreign_files(path, &file_system.list(path).map_err(failed)?)?;
-        let lock = file_system.lock(&path.join("lock")).map_err(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => unusable(path, "is in use by another lapsedb process"),
-            _ => failed(error),
-        })?;
+        let lock = file_system.lock(&path.join("lock")).map_err(|error| not_locked(path, &error))?;
         // A directory that was made for us may be open to others. One that is not ours to change,
         // such as a mounted volume, stays as it is; the engine's folder inside it is private too.
         let _ = file_system.make_private(path);
 
         let directory = Self { file_system, path: path.to_owned(), _lock: lock };
         match directory.file_system.read(&path.join("format")) {
-            Ok(format) => directory.check_format(&format)?,
+            Ok(format) if has_present_format(path, &format)? => {}
+            Ok(_) => return Err(unusable(path, "has a file named format that is damaged, or not lapsedb's")),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 directory.begin_creation().map_err(failed)?;
                 create_engine()?;
@@ -65,18 +63,6 @@ impl Directory {
         self.file_system.replace(&self.path, "high-water", high_water_text(position).as_bytes())
     }
 
-    fn check_format(&self, format: &[u8]) -> Result<()> {
-        let format = String::from_utf8_lossy(format);
-        match format.trim_end().strip_prefix("lapsedb ").and_then(|number| number.parse().ok()) {
-            Some(FORMAT) => Ok(()),
-            Some(newer @ FORMAT..) => Err(unusable(
-                &self.path,
-                format!("has format {newer}, which is newer than this program's format {FORMAT}; upgrade lapsedb"),
-            )),
-            _ => Err(unusable(&self.path, "has a file named format that is damaged, or not lapsedb's")),
-        }
-    }
-
     /// `format.new` marks a store as unfinished, so that a crash from here on is not taken for lost files.
     fn begin_creation(&self) -> io::Result<()> {
         let Self { file_system, path, .. } = self;
@@ -92,6 +78,41 @@ impl Directory {
         // This syncs the directory, and so makes the name of the engine's folder durable too.
         self.set_high_water(0)?;
         self.file_system.rename(&self.path.join("format.new"), &self.path.join("format"))
+    }
+}
+
+/// Locks a store without changing it, and says whether its `format` file is sound.
+pub fn lock_existing(file_system: &dyn FileSystem, path: &Path) -> Result<(Box<dyn Send + Sync>, bool)> {
+    let names = file_system.list(path).map_err(|error| unusable(path, format!("cannot be used: {error}")))?;
+    if !names.iter().any(|name| name == "engine") {
+        return Err(unusable(path, "holds no store"));
+    }
+    let lock = match file_system.lock(&path.join("lock")) {
+        Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => Box::new(()),
+        lock => lock.map_err(|error| not_locked(path, &error))?,
+    };
+    Ok((lock, has_present_format(path, &file_system.read(&path.join("format")).unwrap_or_default())?))
+}
+
+fn not_locked(path: &Path, error: &io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::WouldBlock => unusable(path, "is in use by another lapsedb process"),
+        _ => unusable(path, format!("cannot be used: {error}")),
+    }
+}
+
+/// Fails for another format, and is false for text that names none.
+fn has_present_format(path: &Path, text: &[u8]) -> Result<bool> {
+    match String::from_utf8_lossy(text).trim_end().strip_prefix("lapsedb ").and_then(|number| number.parse().ok()) {
+        Some(FORMAT) => Ok(true),
+        Some(newer @ FORMAT..) => Err(unusable(
+            path,
+            format!("has format {newer}, which is newer than this program's format {FORMAT}; upgrade lapsedb"),
+        )),
+        Some(older @ 1..) => {
+            Err(unusable(path, format!("has format {older}; start a server on it once, to upgrade it")))
+        }
+        _ => Ok(false),
     }
 }
 

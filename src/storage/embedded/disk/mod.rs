@@ -4,6 +4,7 @@
 //!
 //! | Modules | Job |
 //! | --- | --- |
+//! | [`inspection`] | `lapsedb check` |
 //! | [`background`], [`garbage`], [`compaction`], [`flush`], [`output`] | background work |
 //! | [`tree`], [`state`], [`recovery`], [`manifest`], [`space`], [`erasure`] | the current version, and when it changes |
 //! | [`version`], [`merge`], [`cursor`] | reads |
@@ -25,6 +26,7 @@ mod flush;
 mod folder;
 mod garbage;
 mod index;
+mod inspection;
 mod manifest;
 mod memtable;
 mod merge;
@@ -61,6 +63,7 @@ use std::{io, path::Path, sync::Arc, thread::JoinHandle, time::Duration};
 
 use parking_lot::Mutex;
 
+pub use self::inspection::Inspection;
 use self::{
     background::SteadyClock,
     cache::Cache,

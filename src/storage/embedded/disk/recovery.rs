@@ -8,7 +8,6 @@ use super::{
     file_system::{OpenMode, ReadMode},
     folder::{Folder, Name},
     manifest::{self, Manifest, StoredRun},
-    merge,
     run::Run,
     segment::{self, FIRST_VALUE_FILE_ADDRESS, Segment},
     table::Table,
@@ -27,16 +26,9 @@ pub fn create(folder: &Folder, now: Duration) -> Result<()> {
 /// Opens the files and replays the WAL, which must reach `high_water`. What a crash left half done is cleared
 /// away only once all else is found whole, so a damaged store is left as it was.
 pub fn recover(folder: &Folder, high_water: u64, cache: &Arc<Cache>) -> Result<(Version, Wal, ErasureMark)> {
-    let Manifest { checkpoint, runs, segments: mut starts, erasure } = Manifest::load(folder)?;
+    let Manifest { checkpoint, runs, segments, erasure } = Manifest::load(folder)?;
     let present = folder.list()?;
-    let last_wal = |starts: &[u64]| starts.iter().copied().filter(|start| *start < FIRST_VALUE_FILE_ADDRESS).max();
-    let last_listed = last_wal(&starts);
-    starts.extend(present.iter().filter_map(|name| match Name::parse(name)? {
-        Name::Wal(start) if Some(start) > last_listed => Some(start),
-        _ => None,
-    }));
-    starts.sort_unstable();
-
+    let starts = segment_starts(segments, &present);
     let active = last_wal(&starts);
     let open_segment = |&start: &u64| {
         let mode = if Some(start) == active { OpenMode::Write } else { OpenMode::Read };
@@ -71,6 +63,21 @@ pub fn recover(folder: &Folder, high_water: u64, cache: &Arc<Cache>) -> Result<(
     Ok((version, wal, erasure))
 }
 
+/// The segments that the manifest lists, and the WAL segments among the `present` files that follow them.
+pub fn segment_starts(mut listed: Vec<u64>, present: &[String]) -> Vec<u64> {
+    let last_listed = last_wal(&listed);
+    listed.extend(present.iter().filter_map(|name| match Name::parse(name)? {
+        Name::Wal(start) if Some(start) > last_listed => Some(start),
+        _ => None,
+    }));
+    listed.sort_unstable();
+    listed
+}
+
+fn last_wal(starts: &[u64]) -> Option<u64> {
+    starts.iter().copied().filter(|start| *start < FIRST_VALUE_FILE_ADDRESS).max()
+}
+
 /// After a failed sync, Linux keeps the pages in its cache but no longer counts them as dirty. The next sync
 /// would then succeed without writing them, unless they are written again first.
 fn rewrite_tail(folder: &Folder, last: &Segment, known_durable: u64, end: u64) -> Result<()> {
@@ -102,15 +109,7 @@ pub fn replay(version: &mut Version, high_water: u64) -> Result<Segment> {
             return lost(last, version.wal_end(), segment.start);
         }
         last = segment;
-        wal::replay(segment, version.wal_end(), |memtable| {
-            version.memtables.push(Arc::new(memtable));
-            if let Some(chosen) = merge::choose(&version.memtables, |memtable| memtable.entry_count) {
-                let first = version.memtables.len() - chosen.len();
-                let merged = version.merge_memtables(first)?;
-                version.memtables.splice(first.., [Arc::new(merged)]);
-            }
-            Ok(())
-        })?;
+        wal::replay(segment, version.wal_end(), |memtable| version.add_memtable(memtable))?;
     }
     if version.wal_end() < high_water {
         return lost(last, version.wal_end(), high_water);

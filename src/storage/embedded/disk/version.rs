@@ -14,7 +14,7 @@ use super::{
     file_system::ReadMode,
     folder::DataFile,
     memtable::{Memtable, MemtableBuilder},
-    merge::Sources,
+    merge::{self, Sources},
     run::Run,
     segment::{self, Segment},
     table::Table,
@@ -70,6 +70,17 @@ impl Version {
             *references.entry(*start).or_default() += bytes;
         }
         references
+    }
+
+    /// Adds a commit that is being replayed.
+    pub fn add_memtable(&mut self, memtable: Memtable) -> Result<()> {
+        self.memtables.push(Arc::new(memtable));
+        if let Some(chosen) = merge::choose(&self.memtables, |memtable| memtable.entry_count) {
+            let first = self.memtables.len() - chosen.len();
+            let merged = self.merge_memtables(first)?;
+            self.memtables.splice(first.., [Arc::new(merged)]);
+        }
+        Ok(())
     }
 
     /// Makes one memtable of those from number `first` on.

@@ -130,11 +130,7 @@ pub fn replay(segment: &Segment, mut position: u64, mut accept: impl FnMut(Memta
             Ok((position - buffer_start) as usize)
         };
         let offset = load(&mut buffer, HEADER_BYTES as u64)?;
-        let mut header = &buffer[offset..];
-        let (stated, values, entries) = (header.get_u32_le(), header.get_u64_le(), header.get_u64_le());
-        if entries == 0 || values.saturating_add(entries) > room {
-            break;
-        }
+        let Some((stated, values, entries)) = read_header(&buffer[offset..], room) else { break };
         let length = HEADER_BYTES as u64 + values + entries;
         let offset = load(&mut buffer, length)?;
         let record = &buffer[offset..][..length as usize];
@@ -145,6 +141,28 @@ pub fn replay(segment: &Segment, mut position: u64, mut accept: impl FnMut(Memta
         accept(rebuild(&record[HEADER_BYTES + values as usize..], position)?)?;
     }
     Ok(position)
+}
+
+/// The position of the first valid record of a segment from `from` on.
+pub fn find_record(segment: &Segment, from: u64) -> Option<u64> {
+    let end = segment.start + segment.file.length();
+    let read = |position: u64, length: u64| {
+        segment.file.read(position - segment.start, length.min(end - position) as usize, ReadMode::Blocking).ok()
+    };
+    (from..end).step_by(REPLAY_BUFFER_BYTES as usize).find_map(|start| {
+        let bytes = read(start, REPLAY_BUFFER_BYTES + HEADER_BYTES as u64 - 1)?;
+        bytes.windows(HEADER_BYTES).zip(start..).find_map(|(header, position)| {
+            let (stated, values, entries) = read_header(header, end - position - HEADER_BYTES as u64)?;
+            let record = read(position, HEADER_BYTES as u64 + values + entries)?;
+            (checksum(position, &record) == stated).then_some(position)
+        })
+    })
+}
+
+/// The checksum and the two lengths, if a record with those lengths fits in `room`.
+fn read_header(mut header: &[u8], room: u64) -> Option<(u32, u64, u64)> {
+    let (stated, values, entries) = (header.get_u32_le(), header.get_u64_le(), header.get_u64_le());
+    (entries > 0 && values.saturating_add(entries) <= room).then_some((stated, values, entries))
 }
 
 fn checksum(position: u64, record: &[u8]) -> u32 {

@@ -1,0 +1,241 @@
+//! Reads a data directory for the audit, and verifies that its keys agree with each other.
+//!
+//! An item that can expire has its header stored twice, under its key and in an expiry index. If a damaged
+//! block has taken one copy, the other is used.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    ops::{ControlFlow, Range},
+};
+
+use prost::Message;
+
+use super::{
+    audit::{Audit, Lost, Tally},
+    finding::Summary,
+};
+use crate::{
+    model::{Body, Event, Header, ItemKey, Kind, Lease, Result},
+    storage::{
+        embedded::{
+            disk::Inspection,
+            layout::{self, Key, PREFIX_BYTES, SETTINGS, STATE, Table},
+        },
+        records::{EventRecord, HeaderRecord, LeaseRecord, SettingsRecord, StateRecord, decode},
+    },
+};
+
+pub fn check(files: &Inspection, mut audit: Audit) -> Result<Summary> {
+    files.faults.iter().for_each(|fault| audit.found(None, None, fault));
+    let deleted = shard_ids(files, &[Table::Deleted])?;
+    let stored = shard_ids(files, &[Table::Shards, Table::Items, Table::Indexes, Table::Events])?;
+    for &id in stored.difference(&deleted) {
+        let tally = begin(files, id, &mut audit)?;
+        let mut shard = ShardReader { files, id, audit: &mut audit, tally, body_count: 0 };
+        shard.items()?;
+        shard.events()?;
+        shard.leases()?;
+        shard.end()?;
+    }
+    audit.finish()
+}
+
+fn shard_ids(files: &Inspection, tables: &[Table]) -> Result<BTreeSet<u64>> {
+    let mut ids = BTreeSet::new();
+    for table in tables {
+        let mut range = table.all().range();
+        while let Some(id) = first_key(files, range.clone())?.and_then(|key| number_at(&key, 1)) {
+            ids.insert(id);
+            range.start = table.of(id).range().end;
+        }
+    }
+    Ok(ids)
+}
+
+fn begin(files: &Inspection, id: u64, audit: &mut Audit) -> Result<Tally> {
+    let mut entries = Vec::new();
+    each(files, Table::Shards.of(id).range(), |key, value| {
+        entries.extend(value.map(|value| (key.to_vec(), value.to_vec())));
+        Ok(())
+    })?;
+    let stand_in = audit.stand_in(id)?;
+    let mut replace_if_lost = |part: u8, record: Vec<u8>| {
+        let key = Table::Shards.of(id).push(&[part]).into_vec();
+        let missing = entries.binary_search_by(|(stored, _)| stored.cmp(&key)).err();
+        missing.inspect(|index| entries.insert(*index, (key, record))).is_some()
+    };
+    let lost = Lost {
+        settings: replace_if_lost(SETTINGS, SettingsRecord::from(&*stand_in.settings).encode_to_vec()),
+        state: replace_if_lost(STATE, StateRecord::from(&stand_in.state).encode_to_vec()),
+    };
+    Ok(match layout::read_shards(&entries).map(|mut shards| shards.pop()) {
+        Ok(Some(shard)) => audit.begin((*shard).clone(), lost),
+        Err(error) if error.kind() != Kind::DataLoss => return Err(error),
+        _ => audit.begin(stand_in, Lost { settings: true, state: true }),
+    })
+}
+
+struct ShardReader<'a, 'b> {
+    files: &'a Inspection,
+    id: u64,
+    audit: &'a mut Audit<'b>,
+    tally: Tally,
+    /// How many bodies the records so far point at.
+    body_count: u64,
+}
+
+impl ShardReader<'_, '_> {
+    fn items(&mut self) -> Result<()> {
+        let (mut indexed_count, mut superseded) = (0, HashSet::new());
+        each(self.files, Table::Items.of(self.id).range(), |stored_key, value| {
+            let key = ItemKey::from_bytes(&stored_key[PREFIX_BYTES..]);
+            let Some(header) = value.and_then(|value| decode::<HeaderRecord>(value).ok()) else {
+                self.found(Some(&key), "the item's header is damaged");
+                return Ok(());
+            };
+            let header = header.with_key(key);
+            let index_key = header.position().map(|(index, at)| layout::index(self.id, index).position(at));
+            let indexed = index_key.clone().and_then(|key| self.record::<HeaderRecord, Header>(key));
+            let is_indexed = indexed.as_ref() == Some(&header);
+            indexed_count += u64::from(is_indexed);
+            if index_key.is_some_and(|key| !is_indexed && !self.files.is_in_gap(&key.bytes)) {
+                if self.files.is_in_gap(stored_key) {
+                    superseded.insert(header.key);
+                    return Ok(());
+                }
+                self.found(Some(&header.key), "the item is missing from its expiry index");
+            }
+            self.item(header)
+        })?;
+        if count(self.files, Table::Indexes.of(self.id).range())? != indexed_count {
+            self.unmatched_index_entries(superseded)?;
+        }
+        Ok(())
+    }
+
+    /// `superseded` are the items whose header is an older one, which a lost block had replaced or removed.
+    fn unmatched_index_entries(&mut self, superseded: HashSet<ItemKey>) -> Result<()> {
+        let mut recovered = HashSet::new();
+        each(self.files, Table::Indexes.of(self.id).range(), |index_key, value| {
+            let Some(indexed) = value.and_then(|value| decode::<HeaderRecord>(value).ok()).map(Header::from) else {
+                self.found(None, "an entry of an expiry index is damaged");
+                return Ok(());
+            };
+            let item_key = layout::item(self.id, &indexed.key);
+            let is_in_gap = self.files.is_in_gap(&item_key.bytes);
+            let stored = self.record::<HeaderRecord, HeaderRecord>(item_key);
+            let is_in_place = indexed.position().map(|(_, position)| position) == layout::position_in(index_key);
+            if is_in_place && stored.as_ref().is_some_and(|stored| stored.with_key(indexed.key.clone()) == indexed) {
+                return Ok(());
+            }
+            let is_wanted = is_in_gap && (stored.is_none() || superseded.contains(&indexed.key));
+            if is_wanted && recovered.insert(indexed.key.clone()) {
+                return self.item(indexed);
+            }
+            if !self.files.is_in_gap(index_key) {
+                self.found(Some(&indexed.key), "an expiry index has a version of the item that is not stored");
+            }
+            Ok(())
+        })
+    }
+
+    fn item(&mut self, header: Header) -> Result<()> {
+        let body = self.body(&header);
+        self.audit.item(&mut self.tally, header, body)
+    }
+
+    /// The audit notices those that cannot be read by the gap that they leave.
+    fn events(&mut self) -> Result<()> {
+        each(self.files, Table::Events.of(self.id).range(), |_, value| {
+            let Some(event) = value.and_then(|value| decode::<EventRecord>(value).ok()).map(Event::from) else {
+                return Ok(());
+            };
+            let body = if event.has_body { self.body(&event.item) } else { Some(Body::default()) };
+            self.audit.event(&mut self.tally, event, body)
+        })
+    }
+
+    fn leases(&mut self) -> Result<()> {
+        let (mut lease_count, mut matched_count) = (0, 0);
+        each(self.files, Table::Leases.of(self.id).range(), |key, value| {
+            let lease = value.and_then(|value| decode::<LeaseRecord>(value).ok()).map(Lease::from);
+            let Some((subscription, lease)) = number_at(key, PREFIX_BYTES).zip(lease) else { return Ok(()) };
+            let by_time = layout::returns(self.id, subscription).position(lease.position());
+            lease_count += 1;
+            matched_count += u64::from(self.record::<LeaseRecord, _>(by_time) == Some(lease));
+            self.audit.lease(&mut self.tally, subscription, lease)
+        })?;
+        if [matched_count, count(self.files, Table::Returns.of(self.id).range())?] != [lease_count; 2] {
+            self.found(None, "its leases disagree with their index by return time");
+        }
+        Ok(())
+    }
+
+    fn end(mut self) -> Result<()> {
+        let stored_count = count(self.files, Table::Bodies.of(self.id).range())?;
+        if stored_count > self.body_count {
+            let unused_count = stored_count - self.body_count;
+            self.found(None, &format!("no item or expiration refers to {unused_count} of its bodies"));
+        }
+        self.audit.end(self.tally)
+    }
+
+    fn body(&mut self, header: &Header) -> Option<Body> {
+        self.body_count += 1;
+        self.files.view.get(&layout::body(self.id, header.body_revision).bytes).ok().flatten().map(Body)
+    }
+
+    fn record<R: Message + Default + Into<T>, T>(&self, key: Key) -> Option<T> {
+        decode::<R>(&self.files.view.get(&key.bytes).ok()??).ok().map(Into::into)
+    }
+
+    fn found(&mut self, item: Option<&ItemKey>, message: &str) {
+        self.audit.found(Some(&self.tally), item, message);
+    }
+}
+
+/// Visits every key of a range, with its value unless that is damaged.
+fn each(
+    files: &Inspection,
+    mut range: Range<Vec<u8>>,
+    mut visit: impl FnMut(&[u8], Option<&[u8]>) -> Result<()>,
+) -> Result<()> {
+    let step_past = |key: &[u8], start: &mut Vec<u8>| {
+        key.clone_into(start);
+        start.push(0);
+    };
+    loop {
+        let mut visited = Ok(());
+        let scanned = files.view.scan(range.clone(), &mut { usize::MAX }, &mut |key, value| {
+            step_past(key, &mut range.start);
+            visited = visit(key, Some(value));
+            Ok(if visited.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        });
+        let Err(error) = scanned else { return visited };
+        let damaged = first_key(files, range.clone())?.ok_or(error)?;
+        visit(&damaged, None)?;
+        step_past(&damaged, &mut range.start);
+    }
+}
+
+fn first_key(files: &Inspection, range: Range<Vec<u8>>) -> Result<Option<Vec<u8>>> {
+    let mut first = None;
+    files.view.scan_keys(range, &mut |key| {
+        first = Some(key.to_vec());
+        ControlFlow::Break(())
+    })?;
+    Ok(first)
+}
+
+fn count(files: &Inspection, range: Range<Vec<u8>>) -> Result<u64> {
+    let mut count = 0;
+    files.view.scan_keys(range, &mut |_| {
+        count += 1;
+        ControlFlow::Continue(())
+    })?;
+    Ok(count)
+}
+
+fn number_at(key: &[u8], offset: usize) -> Option<u64> {
+    key.get(offset..)?.first_chunk().copied().map(u64::from_be_bytes)
+}
