@@ -18,6 +18,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// What waits for one connection at most.
 const GATHERED_BYTES: usize = 32 << 10;
+/// A connection that has written this much lets the other tasks run, so that large replies hold up no small one.
+const TURN_BYTES: usize = 128 << 10;
 const PROGRESS_BYTES: usize = 1 << 10;
 
 /// A socket whose flushes are made by [`Gathering::drive`].
@@ -26,6 +28,8 @@ pub struct Gathering<S>(Arc<Mutex<State<S>>>);
 struct State<S> {
     socket: S,
     gathered: BytesMut,
+    /// What the conversation has written in this poll.
+    turn_bytes: usize,
     on_progress: Box<dyn Fn() + Send>,
 }
 
@@ -37,8 +41,8 @@ impl<S: AsyncWrite + Unpin> Gathering<S> {
         on_progress: impl Fn() + Send + 'static,
         start: impl FnOnce(Self) -> F,
     ) -> io::Result<F::Output> {
-        let state =
-            Arc::new(Mutex::new(State { socket, gathered: BytesMut::new(), on_progress: Box::new(on_progress) }));
+        let on_progress = Box::new(on_progress);
+        let state = Arc::new(Mutex::new(State { socket, gathered: BytesMut::new(), turn_bytes: 0, on_progress }));
         let (mut conversation, mut has_yielded) = (pin!(start(Self(state.clone()))), false);
         poll_fn(|context| {
             if let Poll::Ready(outcome) = conversation.as_mut().poll(context) {
@@ -47,6 +51,7 @@ impl<S: AsyncWrite + Unpin> Gathering<S> {
                 return Poll::Ready(Ok(outcome));
             }
             let mut state = state.lock();
+            state.turn_bytes = 0;
             if state.gathered.is_empty() || std::mem::replace(&mut has_yielded, true) {
                 ready!(state.poll_flush(context))?;
                 has_yielded = false;
@@ -87,11 +92,16 @@ impl<S: AsyncRead + Unpin> AsyncRead for Gathering<S> {
 impl<S: AsyncWrite + Unpin> AsyncWrite for Gathering<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let mut state = self.0.lock();
+        if state.turn_bytes >= TURN_BYTES {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         if state.gathered.len() >= GATHERED_BYTES {
             ready!(state.poll_flush(context))?;
         }
         let taken = bytes.len().min(GATHERED_BYTES - state.gathered.len());
         state.gathered.extend_from_slice(&bytes[..taken]);
+        state.turn_bytes += taken;
         Poll::Ready(Ok(taken))
     }
 
@@ -133,6 +143,18 @@ mod tests {
             far.read_buf(&mut received).now_or_never();
             assert_eq!(received, expected.as_bytes());
         }
+    }
+
+    #[tokio::test]
+    async fn a_large_reply_is_written_a_turn_at_a_time() {
+        let (near, mut far) = duplex(8 * TURN_BYTES);
+        let reply = vec![7; 4 * TURN_BYTES];
+        let mut driven = pin!(Gathering::drive(near, || {}, async |mut socket| socket.write_all(&reply).await));
+        assert!(driven.as_mut().now_or_never().is_none());
+        let first_turn = far.read_buf(&mut Vec::with_capacity(reply.len())).await.unwrap();
+        assert!(first_turn <= TURN_BYTES);
+        driven.await.unwrap().unwrap();
+        assert_eq!(first_turn + far.read_buf(&mut Vec::with_capacity(reply.len())).await.unwrap(), reply.len());
     }
 
     #[tokio::test]

@@ -166,9 +166,9 @@ export function itemsView(opened, signal) {
       if (!row.isDue()) continue;
       const { etag } = row.item();
       // A save may have overtaken the read.
-      const settle = (/** @type {Item | undefined} */ item) => row.item().etag === etag && row.set(item);
-      await read(row.item()).then(settle, (error) =>
-        Failure.from(error).code === "NOT_FOUND" ? settle(undefined) : sleep(2000, signal),
+      const show = (/** @type {Item | undefined} */ item) => row.item().etag === etag && row.set(item);
+      await read(row.item()).then(show, (error) =>
+        Failure.from(error).code === "NOT_FOUND" ? show(undefined) : sleep(2000, signal),
       );
     }
   }

@@ -28,6 +28,9 @@ use crate::{
     storage::{Changes, Effect, Lane, LeaseChange, Snapshot},
 };
 
+/// A byte of a key costs this many of a body, since storage holds it several times, and hashes and sorts it.
+const KEY_COST: usize = 8;
+
 /// How much a turn may do.
 #[derive(Clone, Copy)]
 pub struct Share {
@@ -166,7 +169,8 @@ impl Turn<'_> {
         let (mut weight, mut bytes) = (0, 0);
         let fits = |command: &&Command| {
             weight += command.request.weight();
-            bytes += command.request.operations().iter().map(Operation::bytes).sum::<usize>();
+            let cost = |operation: &Operation| operation.bytes() + KEY_COST * operation.key().as_bytes().len();
+            bytes += command.request.operations().iter().map(cost).sum::<usize>();
             !command.request.is_admin() && weight <= self.share.weight && bytes <= self.share.bytes
         };
         commands.iter().take(self.share.commands).take_while(fits).count().max(1)
