@@ -78,7 +78,7 @@ fn open_run(folder: &Folder, run: &StoredRun, cache: &Arc<Cache>) -> Result<Run>
         entry_count,
         index: vec![Page::resident(index.finish())],
         leaf_count: 1,
-        filter: filter.chunks(PAGE_BYTES).map(|page| Page::resident(filter.slice_ref(page))).collect(),
+        filter: filter.chunks(FILTER_PAGE_BYTES).map(|page| Page::resident(filter.slice_ref(page))).collect(),
         filter_bytes: filter.len(),
         ..Footer::default()
     };

@@ -37,6 +37,7 @@ impl BlockBuilder {
     }
 
     /// Adds an entry whose key is after all the others, and returns whether its block is now full.
+    #[inline]
     pub fn push(&mut self, entry: Entry) -> Result<bool> {
         let mut shared = shared_length(&self.last_key, entry.key);
         if self.hashes.is_empty() {

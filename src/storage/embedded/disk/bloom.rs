@@ -13,6 +13,7 @@ pub struct KeyHash {
 }
 
 impl KeyHash {
+    #[inline]
     pub fn of(key: &[u8]) -> Self {
         let hash = xxhash_rust::xxh3::xxh3_64(key);
         Self { hash, bits: (0..BITS_SET).fold(0, |bits, index| bits | 1 << (hash >> (6 * index) & 63)) }
@@ -24,11 +25,16 @@ impl KeyHash {
         ((u128::from(self.hash) * (filter_bytes / WORD_BYTES) as u128) >> 64) as usize * WORD_BYTES
     }
 
-    /// Whether the word at `offset` has all of the key's bits.
-    pub fn matches(self, bytes: &[u8], offset: usize) -> bool {
-        let word = bytes.get(offset..).and_then(<[u8]>::first_chunk);
-        word.is_some_and(|word| u64::from_le_bytes(*word) & self.bits == self.bits)
+    /// Whether the key's word has all of the key's bits.
+    pub fn matches(self, word: u64) -> bool {
+        word & self.bits == self.bits
     }
+}
+
+/// A word past the end reads as zero, which matches no key.
+#[inline]
+pub fn word_at(bytes: &[u8], offset: usize) -> u64 {
+    bytes.get(offset..).and_then(<[u8]>::first_chunk).map_or(0, |word| u64::from_le_bytes(*word))
 }
 
 pub struct Filter(pub Vec<u8>);
@@ -61,7 +67,7 @@ impl Filter {
     }
 
     pub fn may_hold(&self, key: KeyHash) -> bool {
-        key.matches(&self.0, key.offset(self.0.len()))
+        key.matches(word_at(&self.0, key.offset(self.0.len())))
     }
 }
 

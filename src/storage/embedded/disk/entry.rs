@@ -87,8 +87,7 @@ impl Decoder {
     /// The keys that it passes are not assembled. If a key shares more with the previous key than that one
     /// shared with the target, it differs from the target at the same byte, and so sorts before it too.
     pub fn seek(&mut self, bytes: &[u8], target: &[u8]) -> Result<bool> {
-        // Each entry says where the next begins, so without this prefetch the CPU cache misses would not overlap.
-        black_box(bytes.iter().step_by(CACHE_LINE_BYTES).fold(0, |all, byte| all | byte));
+        prefetch(bytes);
         let mut matched = 0;
         while let Some((shared, suffix)) = self.step(bytes)? {
             if shared <= matched {
@@ -137,6 +136,13 @@ impl Decoder {
     pub fn entry<'a>(&'a self, bytes: &'a [u8]) -> Entry<'a> {
         Entry { key: &self.key, form: self.form, value: &bytes[self.value.clone()], is_new: self.is_new }
     }
+}
+
+/// Brings bytes into the CPU's cache all at once. In a search each read decides where the next one is, so
+/// its cache misses would otherwise come one after another.
+#[inline]
+pub fn prefetch(bytes: &[u8]) {
+    black_box(bytes.iter().step_by(CACHE_LINE_BYTES).fold(0, |all, byte| all | byte));
 }
 
 /// The length of the prefix that two keys share, found a word at a time.

@@ -6,14 +6,18 @@
 //!
 //! A child's separator is as much of its first key as sorts after every key of the child before it.
 
+use std::hint::select_unpredictable;
+
 use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 
-use super::entry::is_before;
+use super::entry::{is_before, prefetch};
 
 const COUNT_BYTES: usize = 4;
 const EXTENT_BYTES: usize = 16;
 const CHILD_BYTES: usize = EXTENT_BYTES + 4;
+/// A table's pages have fewer children than this. A memtable's one page may have far more.
+const PREFETCHED_CHILDREN: usize = 64;
 
 /// A part of a file, with its CRC-32.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -60,18 +64,19 @@ impl<'a> Index<'a> {
 
     /// The number of the last child whose separator is not after `key`, or else of the first child.
     pub fn search(self, key: &[u8]) -> usize {
-        let separator_end = |number: usize| (&self.children[number][EXTENT_BYTES..]).get_u32_le() as usize;
-        let (mut low, mut high) = (0, self.children.len());
-        while high - low > 1 {
-            let middle = low.midpoint(high);
-            let separator = self.separators.get(separator_end(middle - 1)..separator_end(middle));
-            if is_before(key, separator.unwrap_or_default()) {
-                high = middle;
-            } else {
-                low = middle;
-            }
+        if self.children.len() <= PREFETCHED_CHILDREN {
+            prefetch(self.children.as_flattened());
+            prefetch(&self.separators[..self.separators.len().min(PREFETCHED_CHILDREN * CHILD_BYTES)]);
         }
-        low
+        let separator_end = |number: usize| (&self.children[number][EXTENT_BYTES..]).get_u32_le() as usize;
+        let (mut first, mut count) = (0, self.children.len());
+        while count > 1 {
+            let middle = first + count / 2;
+            let separator = self.separators.get(separator_end(middle - 1)..separator_end(middle));
+            first = select_unpredictable(is_before(key, separator.unwrap_or_default()), first, middle);
+            count -= count / 2;
+        }
+        first
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{
     bloom::KeyHash,
     cache::Access,
@@ -32,15 +34,22 @@ impl<'a> Sources<'a> {
     /// The newest entry of a key, which may be a tombstone.
     pub fn find(self, key: &[u8], access: Access) -> Result<Option<Cursor<'a>>> {
         let hash = KeyHash::of(key);
+        // Each filter costs a CPU cache miss. They overlap only if the words are all loaded before any is tested.
+        let mut candidates = SmallVec::<[_; 16]>::new();
+        for run in self.runs.iter().rev().filter(|run| !is_before(key, &run.start)) {
+            if let tables @ [table, ..] = run.tables_from(key) {
+                candidates.push((tables, table.pinned_filter_word(hash)));
+            }
+        }
         for memtable in self.memtables.iter().rev().filter(|memtable| memtable.filter.may_hold(hash)) {
             if let Some(cursor) = Cursor::in_memtable(memtable, key)?.filter(|cursor| cursor.key() == key) {
                 return Ok(Some(cursor));
             }
         }
-        for run in self.runs.iter().rev().filter(|run| !is_before(key, &run.start)) {
-            if let tables @ [table, ..] = run.tables_from(key)
-                && !is_before(key, &table.footer.first_key)
-                && table.may_hold(hash, access)?
+        for &(tables, word) in &candidates {
+            if word.is_none_or(|word| hash.matches(word))
+                && !is_before(key, &tables[0].footer.first_key)
+                && (word.is_some() || hash.matches(tables[0].filter_word(hash, access)?))
                 && let Some(cursor) = Cursor::in_tables(tables, key, access)?.filter(|cursor| cursor.key() == key)
             {
                 return Ok(Some(cursor));

@@ -52,7 +52,7 @@ pub mod parts {
         recovery::replay,
         run::Run,
         segment::Segment,
-        table::{Footer, PAGE_BYTES, Page, Table, TableHandle, read_extent},
+        table::{FILTER_PAGE_BYTES, Footer, Page, Table, TableHandle, read_extent},
         version::Version,
     };
 }

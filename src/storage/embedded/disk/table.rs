@@ -20,7 +20,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    bloom::KeyHash,
+    bloom::{KeyHash, word_at},
     cache::{Access, Cache},
     file_system::{OpenMode, ReadMode},
     folder::{DataFile, Folder, Name},
@@ -28,7 +28,7 @@ use super::{
 };
 use crate::model::{Error, Result};
 
-pub const PAGE_BYTES: usize = 4096;
+pub const FILTER_PAGE_BYTES: usize = 4096;
 
 /// What the manifest needs to open a table.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -91,10 +91,18 @@ impl Table {
         Ok(Self::new(handle, footer, file, cache))
     }
 
-    pub fn may_hold(&self, key: KeyHash, access: Access) -> Result<bool> {
+    /// The word of the Bloom filter that a key is tested against.
+    pub fn filter_word(&self, key: KeyHash, access: Access) -> Result<u64> {
         let offset = key.offset(self.footer.filter_bytes);
-        let Some(page) = self.footer.filter.get(offset / PAGE_BYTES) else { return Ok(false) };
-        Ok(key.matches(&self.page(page, access)?, offset % PAGE_BYTES))
+        let Some(page) = self.footer.filter.get(offset / FILTER_PAGE_BYTES) else { return Ok(0) };
+        Ok(word_at(&self.page(page, access)?, offset % FILTER_PAGE_BYTES))
+    }
+
+    /// The same, if its page is pinned.
+    #[inline]
+    pub fn pinned_filter_word(&self, key: KeyHash) -> Option<u64> {
+        let offset = key.offset(self.footer.filter_bytes);
+        Some(word_at(self.footer.filter.get(offset / FILTER_PAGE_BYTES)?.pinned.get()?, offset % FILTER_PAGE_BYTES))
     }
 
     /// The number of the leaf that `key` belongs in.

@@ -8,11 +8,13 @@ use super::{
     entry::{Entry, Form},
     folder::{DataFile, Folder},
     index::{Extent, IndexBuilder},
-    table::{Footer, PAGE_BYTES, Page, Table, TableHandle},
+    table::{FILTER_PAGE_BYTES, Footer, Page, Table, TableHandle},
 };
 use crate::model::{Error, Result};
 
-/// With long keys an index page outgrows [`PAGE_BYTES`] to hold this many, so that pages stay few.
+/// A page this small is fetched from memory in little more time than one cache line.
+const INDEX_PAGE_BYTES: usize = 1024;
+/// With long keys an index page grows beyond that to hold this many, so that pages stay few.
 const FEWEST_CHILDREN: usize = 16;
 
 pub struct TableWriter<'a> {
@@ -76,7 +78,7 @@ impl<'a> TableWriter<'a> {
         }
 
         let filter = self.blocks.take_filter().0;
-        self.footer.filter = filter.chunks(PAGE_BYTES).map(|page| Page::at(self.add(page))).collect();
+        self.footer.filter = filter.chunks(FILTER_PAGE_BYTES).map(|page| Page::at(self.add(page))).collect();
         self.footer.filter_bytes = filter.len();
         self.footer.entry_count = self.blocks.entry_count;
         self.footer.last_key = mem::take(&mut self.blocks.last_key);
@@ -94,7 +96,7 @@ impl<'a> TableWriter<'a> {
     }
 
     fn end_index_page_if_full(&mut self) {
-        if self.index.bytes() >= PAGE_BYTES && self.index.child_count() >= FEWEST_CHILDREN {
+        if self.index.bytes() >= INDEX_PAGE_BYTES && self.index.child_count() >= FEWEST_CHILDREN {
             self.end_index_page();
         }
     }

@@ -160,11 +160,16 @@ impl Tree {
         state.backoffs[flush].end();
         state.backoffs[Job::Compact as usize].end();
         self.work.iter().for_each(|work| _ = work.notify_all());
-        let can_wait = |state: &mut State| must_stall(state) && !state.backoffs[flush].is_waiting();
+        // The files' size changes outside the lock, so asking again after the wait could give another answer.
+        let mut is_stalled = true;
+        let can_wait = |state: &mut State| {
+            is_stalled = must_stall(state);
+            is_stalled && !state.backoffs[flush].is_waiting()
+        };
         self.progress.wait_while_for(&mut state, can_wait, LONGEST_STALL);
         state.statistics.stall_count += 1;
         state.statistics.stall_time += start.elapsed();
-        match must_stall(&mut state) {
+        match is_stalled {
             false => Ok(()),
             true if self.folder.reserve.is_released() => Err(Error::disk_full()),
             true => Err(Error::new(Reason::StorageStalled, "the disk cannot keep up; retry shortly")),

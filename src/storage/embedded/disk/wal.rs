@@ -48,8 +48,6 @@ impl Wal {
         if self.end == self.segment.start {
             return Ok(None);
         }
-        // A failure may leave the new file behind. Recovery would then refuse any record added to the old one.
-        self.limit = self.end;
         let segment = Segment { start: self.end, file: folder.create(Name::Wal(self.end))? };
         folder.sync_names()?;
         *self = Self::new(folder, segment.clone(), self.end);

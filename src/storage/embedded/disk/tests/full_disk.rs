@@ -25,7 +25,7 @@ fn scattered(number: u32) -> Vec<u8> {
 
 #[test]
 fn deletes_free_space_on_a_full_disk() {
-    // Short values fill tables, and long ones fill segments. Every file keeps half of its data.
+    // Short values fill tables, and long ones fill segments. Every file keeps most of its data.
     for value_bytes in [200, 300] {
         let store = Store::new(KIB);
         let count = fill(&store, value_bytes);
@@ -33,13 +33,13 @@ fn deletes_free_space_on_a_full_disk() {
         assert!(store.is_full());
 
         for first in (0..count).step_by(10) {
-            store.set_live_bytes(u64::from(count - first / 2) * value_bytes as u64);
-            store.write((first..first + 10).step_by(2).map(|number| remove(scattered(number))).collect());
+            store.set_live_bytes(u64::from(count - first / 5) * value_bytes as u64);
+            store.write((first..first + 10).step_by(5).map(|number| remove(scattered(number))).collect());
             store.tend().unwrap();
         }
         assert!(!store.is_full(), "{value_bytes}");
         store.write(vec![set([2], [1; 5000])]);
-        assert_eq!(store.after_power_cut().contents().len() as u32, count / 2 + 1);
+        assert_eq!(store.after_power_cut().contents().len() as u32, count / 5 * 4 + 1);
     }
 }
 
