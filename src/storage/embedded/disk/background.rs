@@ -77,7 +77,7 @@ pub fn run(job: Job, tree: &Tree, clock: &SteadyClock) {
         Err(error) if !error.is_disk_full() => _ = tree.folder.fail(error.clone()),
         _ => {}
     }
-    tree.update(|state| state.backoffs[job as usize].record(outcome.is_err()));
+    tree.update(|state| state.backoffs[job as usize].record(&outcome));
     // Closing can be slow, and commits would soon wait for the other jobs.
     if job == Job::Compact {
         tree.close_removed_files();

@@ -10,7 +10,7 @@ use super::{
     space::{Space, Usage},
     version::Version,
 };
-use crate::storage::EngineStatistics;
+use crate::{model::Result, storage::EngineStatistics};
 
 /// The memtables are flushed when they are this large, or when a start would replay this much of the WAL.
 const FLUSH_MEMTABLE_MIB: u64 = 16;
@@ -18,8 +18,10 @@ const FLUSH_WAL_MIB: u64 = 64;
 /// Commits wait while a flush is overdue by this factor, or while reads must search this many sources.
 const STALL_FACTOR: u64 = 6;
 const STALL_SOURCES: usize = 256;
-/// A job that keeps failing waits twice as long each time, up to this many ticks.
-const LONGEST_BACKOFF_TICKS: u32 = 128;
+/// A job that keeps failing waits twice as long each time, up to this many ticks. Room on the disk may come at
+/// any moment. Damage stays, and each attempt at a collection leaves one more WAL segment open.
+const FULL_DISK_BACKOFF_TICKS: u32 = 128;
+const FAULT_BACKOFF_TICKS: u32 = 2400;
 
 /// A kind of background work. Each has its own threads, so that a compaction of gigabytes delays no flush.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,8 +44,12 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    pub fn record(&mut self, has_failed: bool) {
-        self.delay = if has_failed { (2 * self.delay).clamp(1, LONGEST_BACKOFF_TICKS) } else { 0 };
+    pub fn record(&mut self, outcome: &Result<()>) {
+        self.delay = match outcome {
+            Ok(()) => 0,
+            Err(error) if error.is_disk_full() => (2 * self.delay).clamp(1, FULL_DISK_BACKOFF_TICKS),
+            Err(_) => (2 * self.delay).clamp(1, FAULT_BACKOFF_TICKS),
+        };
         self.remaining = self.delay;
     }
 

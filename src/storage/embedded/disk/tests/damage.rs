@@ -101,6 +101,30 @@ fn a_segment_that_cannot_be_read_holds_up_no_other() {
 }
 
 #[test]
+fn a_damaged_table_fails_collections_ever_more_rarely_and_stops_no_write() {
+    let (directory, disk) = new_store();
+    disk.commit((0..200).map(|number| set([1, number], [1; 30])).collect()).unwrap();
+    flush(&disk);
+    let table = disk.tree.version().tables().next().unwrap().handle.number;
+    flip(&path(&directory, Name::Table(table)), 10);
+    disk.commit(vec![set([2], vec![1; 50_000])]).unwrap();
+    disk.set_live_bytes(0);
+
+    let mut attempts = 0;
+    // This is an hour, at four ticks a second.
+    for _ in 0..4 * 60 * 60 {
+        if is_due(&disk, Job::CollectGarbage) {
+            background::run(Job::CollectGarbage, &disk.tree, &disk.clock);
+            attempts += 1;
+        }
+        disk.tend().unwrap();
+    }
+    assert!((10..30).contains(&attempts), "{attempts}");
+    assert!(!must_stall(&disk));
+    commit_pair(&disk, 0);
+}
+
+#[test]
 fn a_damaged_value_is_still_refused_after_it_has_moved_and_can_be_removed() {
     let (directory, disk) = new_store();
     (0..2).for_each(|number| commit_pair(&disk, number));
