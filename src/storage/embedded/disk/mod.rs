@@ -1,9 +1,10 @@
 //! The engine on disk: a log-structured merge (LSM) tree whose long values stay in its write-ahead log (WAL).
 //!
-//! `docs/engine.md` has the design and its invariants. Each module imports only from the rows below its own.
+//! `docs/engine.md` has the design and its invariants. Imports point down this table, and to the right in a row.
 //!
 //! | Modules | Job |
 //! | --- | --- |
+//! | [`inspection`] | `lapsedb check` |
 //! | [`background`], [`garbage`], [`compaction`], [`flush`], [`output`] | background work |
 //! | [`tree`], [`state`], [`recovery`], [`manifest`], [`space`], [`erasure`] | the current version, and when it changes |
 //! | [`version`], [`merge`], [`cursor`] | reads |
@@ -25,6 +26,7 @@ mod flush;
 mod folder;
 mod garbage;
 mod index;
+mod inspection;
 mod manifest;
 mod memtable;
 mod merge;
@@ -61,6 +63,7 @@ use std::{io, path::Path, sync::Arc, thread::JoinHandle, time::Duration};
 
 use parking_lot::Mutex;
 
+pub use self::inspection::Inspection;
 use self::{
     background::SteadyClock,
     cache::Cache,
