@@ -110,7 +110,7 @@ impl Inspector {
                 walk.is_in_gap = true;
             }
         }
-        walk.reach(&LAST_KEY);
+        walk.advance_to(&LAST_KEY);
         self.gaps.append(&mut walk.gaps);
         (!tables.is_empty()).then_some(Run { id, tables, start })
     }
@@ -118,7 +118,7 @@ impl Inspector {
     /// Reads the whole table. If it is damaged, this returns one with an index, in memory, of its sound blocks.
     fn verify(&mut self, table: Table, walk: &mut Walk) -> Option<Table> {
         let (mut sound, mut lost_count, mut finds_all) = (IndexBuilder::default(), 0, true);
-        walk.reach(&table.footer.first_key);
+        walk.advance_to(&table.footer.first_key);
         for number in 0..table.footer.leaf_count {
             let leaf = table.leaf(number, Access::Sequential).ok().flatten().unwrap_or_default();
             let extents: Vec<Extent> = (0..).map_while(|child| Index::new(&leaf).child(child)).collect();
@@ -132,11 +132,11 @@ impl Inspector {
                 };
                 finds_all &= is_in_filter && table.search(&first_key, Access::BLOCKING).ok() == Some(number);
                 sound.push(&first_key, extent);
-                walk.reach(&first_key);
+                walk.advance_to(&first_key);
                 walk.last_key = last_key;
             }
         }
-        walk.reach(&table.footer.last_key);
+        walk.advance_to(&table.footer.last_key);
 
         let name = &table.file.name;
         self.faults.push(match lost_count {
@@ -193,7 +193,7 @@ struct Walk {
 }
 
 impl Walk {
-    fn reach(&mut self, key: &[u8]) {
+    fn advance_to(&mut self, key: &[u8]) {
         let before = std::mem::replace(&mut self.last_key, key.to_vec());
         self.gaps.extend(std::mem::take(&mut self.is_in_gap).then(|| before..=key.to_vec()));
     }
@@ -216,7 +216,8 @@ fn read_block(table: &Table, extent: Extent) -> Option<Block> {
             return None;
         }
         decoder.key().clone_into(&mut block.last_key);
-        block.is_in_filter &= table.may_hold(KeyHash::of(decoder.key()), Access::BLOCKING).unwrap_or(false);
+        let hash = KeyHash::of(decoder.key());
+        block.is_in_filter &= table.filter_word(hash, Access::BLOCKING).is_ok_and(|word| hash.matches(word));
     }
     Some(block)
 }

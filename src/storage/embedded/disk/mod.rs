@@ -1,6 +1,6 @@
 //! The engine on disk: a log-structured merge (LSM) tree whose long values stay in its write-ahead log (WAL).
 //!
-//! `docs/engine.md` has the design and its invariants. Each module imports only from the rows below its own.
+//! `docs/engine.md` has the design and its invariants. Imports point down this table, and to the right in a row.
 //!
 //! | Modules | Job |
 //! | --- | --- |
@@ -54,7 +54,7 @@ pub mod parts {
         recovery::replay,
         run::Run,
         segment::Segment,
-        table::{Footer, PAGE_BYTES, Page, Table, TableHandle, read_extent},
+        table::{FILTER_PAGE_BYTES, Footer, Page, Table, TableHandle, read_extent},
         version::Version,
     };
 }
