@@ -155,8 +155,20 @@ impl Call {
         loop {
             match work().await {
                 Err(error) => self.wait_for_room(error).await?,
-                outcome => return outcome,
+                Ok(reply) => {
+                    self.wait_to_encode().await;
+                    return Ok(reply);
+                }
             }
+        }
+    }
+
+    /// Encoding a large reply keeps a worker of the runtime busy for a millisecond or more. So such
+    /// replies go on a few at a time, each after the tasks that are ready, and a burst of them delays no other call.
+    pub(super) async fn wait_to_encode(&self) {
+        if let Some(container) = self.ticket.large_reply() {
+            let _turn = self.service.0.quotas.encoders.take(Holder::Container(container), 1).await;
+            tokio::task::yield_now().await;
         }
     }
 

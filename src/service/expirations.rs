@@ -65,6 +65,7 @@ impl Subscriber {
         let (first, heartbeat) = ((Vec::new(), watch.cursor()), call.store.clock().sleep(HEARTBEAT));
         let rest = stream::try_unfold((call, watch, heartbeat, slot), async |(call, mut watch, heartbeat, slot)| {
             let expirations = call.until_ended(next_expirations(&call, &mut watch, heartbeat)).await?;
+            call.wait_to_encode().await;
             let heartbeat = call.store.clock().sleep(HEARTBEAT);
             Ok(Some(((expirations, watch.cursor()), (call, watch, heartbeat, slot))))
         });

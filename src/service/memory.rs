@@ -16,6 +16,8 @@ pub struct Quotas {
     pub large_requests: Quota,
     /// Threads that parse or compress large messages, by container or connection.
     pub threads: Quota,
+    /// Large replies that are about to be encoded, by container.
+    pub encoders: Quota,
     /// Open streams, by container.
     pub watches: Quota,
     pub bulk_writes: Quota,
@@ -29,6 +31,7 @@ impl Default for Quotas {
             small_requests: Quota::new(48 * MIB, 64 * MIB),
             large_requests: Quota::new(48 * MIB, 96 * MIB),
             threads: Quota::new(cores, 2 * cores),
+            encoders: Quota::new(cores.div_ceil(2), cores.div_ceil(2)),
             watches: Quota::new(10_000, 12_000),
             bulk_writes: Quota::new(32, 48),
         }

@@ -15,6 +15,7 @@ use crate::{
 
 /// A smaller reply is bounded well enough by the limits on streams and connections.
 const COUNTED_REPLY_BYTES: usize = 4 << 10;
+const LARGE_REPLY_BYTES: usize = 256 << 10;
 /// A growing page asks for room in steps of at most this.
 const LARGEST_STEP_BYTES: usize = 256 << 10;
 
@@ -72,6 +73,16 @@ impl Ticket {
         }
         memory.wanted = Some(rounded);
         Err(Error::overloaded("too many replies are waiting to be read"))
+    }
+
+    /// The container of the reply, if much room is reserved for that.
+    pub fn large_reply(&self) -> Option<Name> {
+        let memory = self.memory.lock();
+        memory
+            .reply
+            .as_ref()
+            .filter(|permit| permit.amount() > LARGE_REPLY_BYTES)
+            .and_then(|_| memory.container.clone())
     }
 
     /// If room for the reply was refused, a wait for it.
