@@ -29,6 +29,9 @@ use crate::{
 const TOMBSTONES: usize = 16 * 1024;
 /// Copying a larger body would hold up the thread that asked for a cached read.
 const CACHED_BODY_BYTES: u32 = 64 << 10;
+/// Larger bodies are read one at a time. That work is copying and faulting in memory, so a burst of it on many
+/// threads would finish no sooner, and would take the cores from every other call.
+const LARGE_BODY_BYTES: u32 = 256 << 10;
 
 /// What a reader may do before it fails with `Error::slow_path`.
 #[derive(Clone, Copy, PartialEq)]
@@ -93,6 +96,8 @@ impl Reader {
         if self.effort == Effort::Cached && header.bytes > CACHED_BODY_BYTES {
             return Err(Error::slow_path());
         }
+        let is_large = self.effort == Effort::Any && header.bytes > LARGE_BODY_BYTES;
+        let _turn = is_large.then(|| self.writer.large_read.lock());
         match self.get(layout::body(shard.id(), header.body_revision)) {
             Ok(body) => Ok(body.and_then(|body| Body(body).of_length(header.bytes))),
             Err(error) if error.kind() == Kind::DataLoss => {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use imbl::OrdMap;
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{FairMutex, Mutex, MutexGuard, RwLock};
 
 use super::{
     engine::{Engine, View, Write},
@@ -35,6 +35,8 @@ pub struct Writer {
     /// Held through a commit.
     saved: Mutex<Saved>,
     pub engine: Box<dyn Engine>,
+    /// Held by the reader of a large body.
+    pub large_read: FairMutex<()>,
 }
 
 #[derive(Clone)]
@@ -59,7 +61,8 @@ impl Writer {
         let shards = layout::read_shards(&entries(&*view, Table::Shards.all().range())?)?;
         let live = LiveBytes { shards: shards.iter().map(|shard| live_bytes(shard)).sum(), deleted: None };
         let shards = shards.into_iter().map(|shard| (shard.name().clone(), shard)).collect();
-        Ok(Self { published: RwLock::new(Arc::new(Published { view, shards, live })), saved: Mutex::default(), engine })
+        let published = RwLock::new(Arc::new(Published { view, shards, live }));
+        Ok(Self { published, saved: Mutex::default(), engine, large_read: FairMutex::default() })
     }
 
     pub fn published(&self) -> Arc<Published> {
