@@ -44,7 +44,7 @@ fn shard_ids(files: &Inspection, tables: &[Table]) -> Result<BTreeSet<u64>> {
     let mut ids = BTreeSet::new();
     for table in tables {
         let mut range = table.all().range();
-        while let Some(id) = first_key(files, range.clone())?.and_then(|key| number_at(&key, 1)) {
+        while let Some(id) = files.view.first_key(range.clone())?.and_then(|key| number_at(&key, 1)) {
             ids.insert(id);
             range.start = table.of(id).range().end;
         }
@@ -107,7 +107,7 @@ impl ShardReader<'_, '_> {
             }
             self.item(header)
         })?;
-        if count(self.files, Table::Indexes.of(self.id).range())? != indexed_count {
+        if self.files.view.count_keys(Table::Indexes.of(self.id).range())? != indexed_count {
             self.unmatched_index_entries(superseded)?;
         }
         Ok(())
@@ -165,14 +165,14 @@ impl ShardReader<'_, '_> {
             matched_count += u64::from(self.record::<LeaseRecord, _>(by_time) == Some(lease));
             self.audit.lease(&mut self.tally, subscription, lease)
         })?;
-        if [matched_count, count(self.files, Table::Returns.of(self.id).range())?] != [lease_count; 2] {
+        if [matched_count, self.files.view.count_keys(Table::Returns.of(self.id).range())?] != [lease_count; 2] {
             self.found(None, "its leases disagree with their index by return time");
         }
         Ok(())
     }
 
     fn end(mut self) -> Result<()> {
-        let stored_count = count(self.files, Table::Bodies.of(self.id).range())?;
+        let stored_count = self.files.view.count_keys(Table::Bodies.of(self.id).range())?;
         if stored_count > self.body_count {
             let unused_count = stored_count - self.body_count;
             self.found(None, &format!("no item or expiration refers to {unused_count} of its bodies"));
@@ -212,28 +212,10 @@ fn each(
             Ok(if visited.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         });
         let Err(error) = scanned else { return visited };
-        let damaged = first_key(files, range.clone())?.ok_or(error)?;
+        let damaged = files.view.first_key(range.clone())?.ok_or(error)?;
         visit(&damaged, None)?;
         step_past(&damaged, &mut range.start);
     }
-}
-
-fn first_key(files: &Inspection, range: Range<Vec<u8>>) -> Result<Option<Vec<u8>>> {
-    let mut first = None;
-    files.view.scan_keys(range, &mut |key| {
-        first = Some(key.to_vec());
-        ControlFlow::Break(())
-    })?;
-    Ok(first)
-}
-
-fn count(files: &Inspection, range: Range<Vec<u8>>) -> Result<u64> {
-    let mut count = 0;
-    files.view.scan_keys(range, &mut |_| {
-        count += 1;
-        ControlFlow::Continue(())
-    })?;
-    Ok(count)
 }
 
 fn number_at(key: &[u8], offset: usize) -> Option<u64> {

@@ -22,11 +22,11 @@ use super::{
     purpose::Purpose,
 };
 use crate::{
-    model::{Error, Event, Header, Kind, Lease, Reason, Result, Shard},
+    model::{Event, Header, Kind, Lease, Reason, Result, Shard},
     storage::{
         Changes, Effect,
         embedded::{
-            disk::{self, Disk},
+            disk::{self, Disk, parts::unusable},
             engine::{Engine, View, Write},
             layout::{self, Key, PREFIX_BYTES, Table},
         },
@@ -51,10 +51,10 @@ pub fn upgrade_directory(path: &Path, purpose: Purpose) -> Result<()> {
     if !(has_format(OLD_FORMAT) || has_format(NEW_FORMAT) && draft.exists()) {
         return Ok(());
     }
-    let failed = |error: io::Error| refusal(path, format!("cannot be upgraded: {error}"));
+    let failed = |error: io::Error| unusable(path, format!("cannot be upgraded: {error}"));
     let lock = File::create(path.join("lock")).map_err(failed)?;
     lock.try_lock().map_err(|error| match error {
-        TryLockError::WouldBlock => refusal(path, "is in use by another lapsedb process"),
+        TryLockError::WouldBlock => unusable(path, "is in use by another lapsedb process"),
         TryLockError::Error(error) => failed(error),
     })?;
 
@@ -95,11 +95,11 @@ fn build(path: &Path, draft: &Path, purpose: Purpose) -> Result<()> {
     };
     let needed = shards.iter().map(|shard| size(shard)).sum::<u64>() + SPARE_BYTES;
     let free = rustix::fs::statvfs(path).map(|space| space.f_bavail * space.f_frsize);
-    let free = free.map_err(|error| refusal(path, format!("cannot be upgraded: {error}")))?;
+    let free = free.map_err(|error| unusable(path, format!("cannot be upgraded: {error}")))?;
     let megabytes = needed.div_ceil(1_000_000);
     let no_room = |cause: String| {
         let need = format!("needs {megabytes} MB of free space or more to be upgraded to format 2");
-        refusal(path, format!("{need}, and {cause}; nothing was changed"))
+        unusable(path, format!("{need}, and {cause}; nothing was changed"))
     };
     if free < needed {
         return Err(no_room(format!("has {} MB", free / 1_000_000)));
@@ -155,13 +155,9 @@ impl Copier {
                     return Err(error);
                 }
                 // A damaged body cost only its own item before the upgrade, and does so after it.
-                let mut damaged = None;
-                old.scan_keys(rest.clone(), &mut |key| {
-                    damaged = Some([key, &[0]].concat());
-                    ControlFlow::Break(())
-                })?;
+                let damaged = old.first_key(rest.clone())?;
                 tracing::error!(container = ?&**shard.name(), %error, "a damaged body is left behind");
-                rest.start = damaged.ok_or(error)?;
+                rest.start = [damaged.ok_or(error)?, vec![0]].concat();
             }
         }
         Ok(())
@@ -243,8 +239,4 @@ fn remove(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         Err(error) => Err(error),
     }
-}
-
-fn refusal(path: &Path, why: impl std::fmt::Display) -> Error {
-    Error::new(Reason::DataDirectory, format!("the data directory {path:?} {why}"))
 }

@@ -1,6 +1,6 @@
 //! An engine whose commits can fail and whose power can be cut, and the faults planted in it.
 
-use std::{ops::ControlFlow, sync::Arc};
+use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
@@ -90,13 +90,7 @@ impl Disk {
     }
 
     pub fn key_count(&self) -> usize {
-        let (view, mut count) = (self.view(), 0);
-        let mut visit = |_: &[u8]| {
-            count += 1;
-            ControlFlow::Continue(())
-        };
-        view.scan_keys(vec![0]..vec![u8::MAX], &mut visit).unwrap();
-        count
+        self.view().count_keys(vec![0]..vec![u8::MAX]).unwrap() as usize
     }
 }
 

@@ -40,6 +40,24 @@ pub trait View: Send + Sync {
 
     /// The same without reading the values, which may be large or damaged.
     fn scan_keys(&self, range: Range<Vec<u8>>, visit: VisitKey) -> Result<()>;
+
+    fn first_key(&self, range: Range<Vec<u8>>) -> Result<Option<Vec<u8>>> {
+        let mut first = None;
+        self.scan_keys(range, &mut |key| {
+            first = Some(key.to_vec());
+            ControlFlow::Break(())
+        })?;
+        Ok(first)
+    }
+
+    fn count_keys(&self, range: Range<Vec<u8>>) -> Result<u64> {
+        let mut count = 0;
+        self.scan_keys(range, &mut |_| {
+            count += 1;
+            ControlFlow::Continue(())
+        })?;
+        Ok(count)
+    }
 }
 
 pub trait Engine: Send + Sync {

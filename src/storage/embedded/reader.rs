@@ -190,14 +190,7 @@ impl Snapshot for Reader {
 
     fn count(&self, shard: &Shard, index: Index, from: Position, until: Timestamp) -> Result<u64> {
         let range = layout::index(shard.id(), index).between(from, until);
-        let mut count = 0;
-        if !range.is_empty() {
-            self.published.view.scan_keys(range, &mut |_| {
-                count += 1;
-                ControlFlow::Continue(())
-            })?;
-        }
-        Ok(count)
+        if range.is_empty() { Ok(0) } else { self.published.view.count_keys(range) }
     }
 
     fn events(&self, shard: &Shard, after: Sequence, limit: usize) -> Result<Vec<Event>> {

@@ -155,6 +155,6 @@ fn refuse_foreign_files(path: &Path, names: &[String]) -> Result<()> {
     }
 }
 
-fn unusable(path: &Path, why: impl std::fmt::Display) -> Error {
+pub fn unusable(path: &Path, why: impl std::fmt::Display) -> Error {
     Error::new(Reason::DataDirectory, format!("the data directory {path:?} {why}"))
 }

@@ -47,7 +47,7 @@ mod wal;
 pub mod parts {
     pub use super::{
         cache::Cache,
-        directory::read_high_water,
+        directory::{read_high_water, unusable},
         file_system::{OpenMode, OsFileSystem, ReadMode},
         folder::{Folder, MIB},
         index::{Extent, IndexBuilder},
