@@ -2,22 +2,24 @@
 
 import { setTimeout as sleep } from "node:timers/promises";
 
-import { type CallOptions, type ServiceError, Metadata, credentials, status } from "@grpc/grpc-js";
+import type { CallOptions, ChannelCredentials, ClientOptions, ServiceError } from "@grpc/grpc-js";
+import { Metadata, credentials, status } from "@grpc/grpc-js";
 
 import { ErrorInfo, RetryInfo } from "./generated/google/rpc/error_details.js";
 import { Status } from "./generated/google/rpc/status.js";
-import { ExpirationServiceClient } from "./generated/lapsedb/v1/expiration_service.js";
 
 const TIMEOUT_MILLISECONDS = 30_000;
 
-export function connect(): ExpirationServiceClient {
+type Service<Client> = new (address: string, transport: ChannelCredentials, options: ClientOptions) => Client;
+
+export function connect<Client>(service: Service<Client>): Client {
   const endpoint = new URL(process.env.LAPSEDB_ENDPOINT ?? "http://127.0.0.1:50051");
   const plain = endpoint.protocol === "http:";
   if (!plain && endpoint.protocol !== "https:") throw new Error("LAPSEDB_ENDPOINT must start with http:// or https://");
   const address = `${endpoint.hostname}:${endpoint.port || (plain ? 80 : 443)}`;
   // By default gRPC waits up to two minutes to reconnect.
   const options = { "grpc.max_reconnect_backoff_ms": 2_000 };
-  return new ExpirationServiceClient(address, plain ? credentials.createInsecure() : credentials.createSsl(), options);
+  return new service(address, plain ? credentials.createInsecure() : credentials.createSsl(), options);
 }
 
 function isServiceError(error: unknown): error is ServiceError {
@@ -34,6 +36,10 @@ function detail<Detail>(error: ServiceError, name: string, type: { decode(bytes:
 /** The server's reason, such as THROTTLED, or the code of an error that it did not send. */
 function reason(error: ServiceError): string {
   return detail(error, "ErrorInfo", ErrorInfo)?.reason ?? status[error.code];
+}
+
+export function hasReason(error: unknown, wanted: string): boolean {
+  return isServiceError(error) && reason(error) === wanted;
 }
 
 export function describe(error: unknown): string {
@@ -55,13 +61,13 @@ function callOnce<Reply>(start: Start<Reply>): Promise<Reply> {
 }
 
 /**
- * Repeats a call for as long as the server is throttling, away or unsure.
+ * Repeats a call for as long as the server is throttling, away or unsure, until `signal` is aborted.
  *
  * After UNKNOWN, a timeout or a broken connection the call may have been applied, so this is only
  * for calls that are harmless twice, as all of ExpirationService's are. An item write is not:
  * read the item first, as the Python example does.
  */
-export async function callRepeatable<Reply>(start: Start<Reply>): Promise<Reply> {
+export async function callRepeatable<Reply>(start: Start<Reply>, signal?: AbortSignal): Promise<Reply> {
   const passing = [status.UNAVAILABLE, status.UNKNOWN, status.DEADLINE_EXCEEDED, status.CANCELLED];
   for (let backoff = 100; ; backoff = Math.min(backoff * 2, 2_000)) {
     try {
@@ -72,7 +78,7 @@ export async function callRepeatable<Reply>(start: Start<Reply>): Promise<Reply>
       if (!advice && !passing.includes(error.code)) throw error;
       const delay = advice ? Number(advice.seconds) * 1_000 + advice.nanos / 1e6 : backoff;
       console.error(`${describe(error)} (retrying in ${delay} ms)`);
-      await sleep(delay * (1 + Math.random() / 5));
+      await sleep(delay * (1 + Math.random() / 5), undefined, { signal });
     }
   }
 }
