@@ -43,7 +43,7 @@ impl TokenFile {
     /// Adds a token, making the file if need be, and returns the token's secret.
     pub fn create(&self, name: &str, roles: Vec<Role>, containers: Option<Vec<String>>) -> Result<String> {
         Name::new("name", name)?;
-        containers.iter().flatten().try_for_each(|container| Name::new("container", container).map(drop))?;
+        containers.iter().flatten().try_for_each(|container| Name::container(container).map(drop))?;
         let token = format!("lapse_{}", BASE64_URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>()));
         let entry = Entry { name: name.to_owned(), sha256: hash(&token), roles, containers };
         File::options().append(true).create(true).mode(0o600).open(&self.0).map_err(|error| self.unusable(error))?;

@@ -54,14 +54,16 @@ impl Caller {
         self.allow(self.scope().is_none(), || "is limited to some containers, and this call concerns all".to_owned())
     }
 
+    /// `container` is a full name, and so a bare one in the default database.
     pub fn may_use(&self, container: &str) -> bool {
-        self.scope().is_none_or(|names| names.iter().any(|name| name == container))
+        self.scope()
+            .is_none_or(|names| names.iter().any(|name| name.strip_prefix("default/").unwrap_or(name) == container))
     }
 
     /// The container that a request names, if this caller may use it.
     pub fn container(&self, name: &str) -> Result<Name> {
-        let checked = Name::new("container", name)?;
-        self.allow(self.may_use(name), || format!("may not use the container {}", quote(name)))?;
+        let checked = Name::container(name)?;
+        self.allow(self.may_use(&checked), || format!("may not use the container {}", quote(name)))?;
         Ok(checked)
     }
 

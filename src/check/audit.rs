@@ -339,12 +339,17 @@ fn stand_in_name(id: u64) -> ShardName {
 fn empty_like(sibling: &Shard, number: u8, now: Timestamp) -> Shard {
     let settings = &sibling.settings;
     let others = SettingsUpdate {
+        definition: Some(settings.definition.clone()),
         throughput: Some(settings.throughput),
         key_only_events: Some(settings.key_only_events),
         event_retention: Some(settings.event_retention),
     };
-    let container =
-        NewContainer { schema: settings.schema.clone(), default_ttl: settings.policy.default_ttl(), others };
+    let container = NewContainer {
+        schema: settings.schema.clone(),
+        default_ttl: settings.policy.default_ttl(),
+        others,
+        indexes: Vec::new(),
+    };
     let mut shard = Shard::new(settings.name.container.shard(number), &container, sibling.container_id(), now);
     // Its etags and cursors must not be those that the lost shard gave out.
     Arc::make_mut(&mut shard.settings).epochs.begin(rand::random(), 0, 0);

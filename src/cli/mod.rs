@@ -9,6 +9,7 @@ mod check;
 mod connection;
 mod container;
 mod damage;
+mod database;
 mod draft;
 mod exit;
 mod export;
@@ -71,6 +72,9 @@ enum ClientCommand {
     /// Manage containers
     #[command(subcommand)]
     Container(container::Command),
+    /// Manage databases, which group containers
+    #[command(subcommand)]
+    Database(database::Command),
     /// Change a container's default time to live
     #[command(subcommand)]
     Ttl(ttl::Command),
@@ -164,6 +168,7 @@ impl ClientCommand {
     async fn run(self, connection: &Connection, output: Output) -> Result<()> {
         match self {
             Self::Container(command) => command.run(connection, output).await,
+            Self::Database(command) => command.run(connection, output).await,
             Self::Ttl(command) => command.run(connection, output).await,
             Self::Item(arguments) => arguments.run(connection, output).await,
             Self::Index(command) => command.run(connection, output).await,

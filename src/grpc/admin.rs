@@ -13,6 +13,7 @@ pub async fn create_container(call: Call, request: CreateContainerRequest) -> Re
     let (admin, default_ttl) =
         (call.admin(&request.container)?, request.default_time_to_live.map(Ttl::new).transpose()?);
     let options = ContainerOptions {
+        definition: None,
         request_units_per_second: Some(request.request_units_per_second),
         key_only_events: Some(request.key_only_events),
         event_retention: read_duration(request.event_retention),
@@ -28,7 +29,7 @@ pub async fn create_container(call: Call, request: CreateContainerRequest) -> Re
         }
     };
     let schema = Schema::new(&key_paths, non_empty(request.expire_at_path).as_deref(), request.shard_count)?;
-    let settings = admin.create(schema, default_ttl, options).await?;
+    let settings = admin.create(schema, default_ttl, options, Vec::new()).await?;
     Ok(CreateContainerResponse { container: Some(container(&settings)) })
 }
 
@@ -48,6 +49,7 @@ pub async fn list_containers(call: Call, request: ListContainersRequest) -> Resu
 
 pub async fn update_container(call: Call, request: UpdateContainerRequest) -> Result<UpdateContainerResponse> {
     let options = ContainerOptions {
+        definition: None,
         request_units_per_second: request.request_units_per_second,
         key_only_events: request.key_only_events,
         event_retention: read_duration(request.event_retention),

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::LazyLock};
 use prost_reflect::{MessageDescriptor, MethodDescriptor};
 
 use super::{
-    admin,
+    admin, databases,
     decode::DESCRIPTORS,
     expirations,
     handler::{Answer, Handler, Requests, bidirectional, streaming, unary},
@@ -74,6 +74,9 @@ fn table() -> Vec<(&'static str, Handler)> {
         ("lapsedb.v1.AdminService.GetIndex", unary(indexes::get)),
         ("lapsedb.v1.AdminService.ListIndexes", unary(indexes::list)),
         ("lapsedb.v1.AdminService.DeleteIndex", unary(indexes::delete)),
+        ("lapsedb.v1.AdminService.CreateDatabase", unary(databases::create)),
+        ("lapsedb.v1.AdminService.ListDatabases", unary(databases::list)),
+        ("lapsedb.v1.AdminService.DeleteDatabase", unary(databases::delete)),
         ("lapsedb.v1.AdminService.Backup", streaming(admin::backup)),
         ("lapsedb.v1.TestClockService.AdvanceTime", unary(admin::advance_time)),
         ("grpc.health.v1.Health.Check", unary(health::check)),

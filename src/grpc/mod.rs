@@ -6,6 +6,7 @@
 
 mod admin;
 mod convert;
+mod databases;
 mod decode;
 mod expirations;
 mod handler;

@@ -183,6 +183,7 @@ impl Container {
             last_revision: u64::MAX,
         };
         let settings = model::Settings {
+            definition: Arc::default(),
             indexes: Vec::new(),
             name: model::Name::from(self.name).shard(0),
             schema: Arc::new(model::Schema {

@@ -2,7 +2,10 @@
 
 use std::{fmt, time::Duration};
 
-use super::reason::{Kind, Reason};
+use super::{
+    limits,
+    reason::{Kind, Reason},
+};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -116,6 +119,10 @@ impl Error {
     pub fn container_not_found(name: &str) -> Self {
         let message = format!("there is no container {}; create it first", quote(name));
         Self::new(Reason::ContainerNotFound, message)
+    }
+
+    pub fn too_many_indexes() -> Self {
+        Self::new(Reason::TooManyIndexes, format!("a container can have {} indexes; delete one first", limits::INDEXES))
     }
 
     pub fn filter_needs_item() -> Self {

@@ -36,7 +36,7 @@ pub use epoch::{Epoch, Epochs, Revision, Sequence};
 pub use error::{Error, Result, quote};
 pub use item::{Damage, DeadlineSource, Event, Expiration, Header, Item};
 pub use key::{Address, ItemKey, PartitionKey, prefixed};
-pub use name::{Name, ShardName};
+pub use name::{DEFAULT_DATABASE, Name, ShardName};
 pub use operation::{Action, Operation, Outcome, Predicate, Skipped, WriteOptions};
 pub use path::{IndexPath, PathStep, PropertyPath};
 pub use policy::{Index, Period, Policy, Position};

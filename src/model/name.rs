@@ -1,10 +1,16 @@
-//! How containers, shards and subscriptions are named.
+//! How databases, containers, shards and subscriptions are named.
+//!
+//! A container's full name is `database/name`, but in the default database it is the bare name. A database's own
+//! record is an empty container named `database/`, which no caller can name. So storage, backups and `check` need
+//! not know of databases.
 
 use std::{fmt, ops::Deref, sync::Arc};
 
 use super::{Error, Reason, Result, limits};
 
-/// The name of a container or a subscription.
+pub const DEFAULT_DATABASE: &str = "default";
+
+/// The name of a database, an index or a subscription, or the full name of a container.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Arc<str>);
 
@@ -23,6 +29,35 @@ impl Name {
             return Ok(Self(name.into()));
         };
         Err(Error::new(Reason::InvalidName, format!("the name in `{field}` {fault}")))
+    }
+
+    /// Reads a container's full name.
+    pub fn container(full: &str) -> Result<Self> {
+        let (database, name) = full.split_once('/').unwrap_or((DEFAULT_DATABASE, full));
+        Self::in_database(database, name)
+    }
+
+    /// The full name of the container `name`.
+    pub fn in_database(database: &str, name: &str) -> Result<Self> {
+        let name = Self::new("container", name)?;
+        if database == DEFAULT_DATABASE {
+            return Ok(name);
+        }
+        Ok(Self([&*Self::new("database", database)?, &*name].join("/").into()))
+    }
+
+    /// Of a container: its database, and its name there.
+    pub fn split_database(&self) -> (&str, &str) {
+        self.0.split_once('/').unwrap_or((DEFAULT_DATABASE, &self.0))
+    }
+
+    /// Of a database: the name of its record, which comes just before those of its containers.
+    pub fn record(&self) -> Self {
+        Self(format!("{}/", self.0).into())
+    }
+
+    pub fn is_database_record(&self) -> bool {
+        self.0.ends_with('/')
     }
 }
 

@@ -85,10 +85,10 @@ reasons! {
         ItemTooLarge, MissingPartitionKey, NotGrpc, NotJson, PartitionKeyMismatch, QueryMemoryLimit, QueryParameter,
         QuerySyntax, QueryTooComplex, QueryUnsupported, RepeatedProperty, RequestTooLarge, RowTooLarge, TooManyIndexEntries,
         UnreadableBody;
-    NotFound: ContainerNotFound, IndexNotFound, ItemNotFound, ServiceNotFound, SubscriptionNotFound, TokenNotFound;
-    Exists: ContainerExists, IndexExists, ItemExists, SubscriptionExists, TokenExists, UniqueIndexViolated;
+    NotFound: ContainerNotFound, DatabaseNotFound, IndexNotFound, ItemNotFound, ServiceNotFound, SubscriptionNotFound, TokenNotFound;
+    Exists: ContainerExists, DatabaseExists, IndexExists, ItemExists, SubscriptionExists, TokenExists, UniqueIndexViolated;
     Conflict: ContainerRecreated, EtagMismatch;
-    Precondition: CannotListen, ClockAhead, ConditionFailed, ContainerNotEmpty, FilterNeedsItem, DataDirectory, NoTestClock, PurgeBehind,
+    Precondition: CannotListen, ClockAhead, ConditionFailed, ContainerNotEmpty, DatabaseNotEmpty, FilterNeedsItem, DataDirectory, NoTestClock, PurgeBehind,
         SchemaNotCreated, SchemaVersion, StoreNotEmpty, SubscriptionNotEmpty, TooManyIndexes, TooManySubscriptions,
         UnsupportedFeature, WouldExpireItems, WouldSkipExpirations;
     Trimmed: CursorTrimmed;

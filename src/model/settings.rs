@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Body, Cursor, DeadlineSource, Epochs, Error, Event, Expiration, Header, IndexState, Item, Name, Pass, Policy,
-    Reason, Result, Revision, Schema, SecondaryIndex, ShardName, Throughput, Timestamp, Ttl, quote,
+    Body, Cursor, DeadlineSource, Epochs, Error, Event, Expiration, Header, IndexDefinition, IndexState, Item, Name,
+    Pass, Policy, Reason, Result, Revision, Schema, SecondaryIndex, ShardName, Throughput, Timestamp, Ttl, quote,
 };
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
@@ -15,11 +15,14 @@ pub struct NewContainer {
     pub schema: Arc<Schema>,
     pub default_ttl: Option<Ttl>,
     pub others: SettingsUpdate,
+    /// They are ready from the start.
+    pub indexes: Vec<IndexDefinition>,
 }
 
 /// The settings that an update can change. `None` leaves one as it is.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct SettingsUpdate {
+    pub definition: Option<Arc<str>>,
     pub throughput: Option<Throughput>,
     pub key_only_events: Option<bool>,
     pub event_retention: Option<Duration>,
@@ -42,6 +45,8 @@ pub struct Settings {
     /// Set while a restore is filling the container.
     pub restoring: bool,
     pub indexes: Vec<SecondaryIndex>,
+    /// What a Cosmos DB client said of the container beyond these settings, as JSON. Only that front reads it.
+    pub definition: Arc<str>,
 }
 
 impl Settings {
@@ -58,13 +63,20 @@ impl Settings {
             revision: 0,
             restoring: false,
             indexes: Vec::new(),
+            definition: Arc::default(),
         }
     }
 
-    pub fn update(&mut self, update: SettingsUpdate) {
+    pub fn update(&mut self, update: &SettingsUpdate) {
+        self.definition = update.definition.as_ref().unwrap_or(&self.definition).clone();
         self.throughput = update.throughput.unwrap_or(self.throughput);
         self.key_only_events = update.key_only_events.unwrap_or(self.key_only_events);
         self.event_retention = update.event_retention.unwrap_or(self.event_retention);
+    }
+
+    /// Tells the container from any other, also from one that had the same name before.
+    pub fn container_id(&self) -> u64 {
+        self.epochs.first.wrapping_sub(self.name.number.into())
     }
 
     pub fn shard_throughput(&self) -> Throughput {

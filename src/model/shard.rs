@@ -6,8 +6,8 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    AckId, Error, Header, Index, Name, NewContainer, Period, Policy, Position, Reason, Result, SecondaryIndex,
-    Sequence, Settings, SettingsUpdate, ShardName, State, Subscription, Timestamp, Ttl, quote,
+    AckId, Error, Header, Index, IndexDefinition, IndexState, Name, NewContainer, Period, Policy, Position, Reason,
+    Result, SecondaryIndex, Sequence, Settings, SettingsUpdate, ShardName, State, Subscription, Timestamp, Ttl, quote,
 };
 
 /// An idle shard commits the time this often, so that a start can tell idleness from a wrong clock.
@@ -36,7 +36,13 @@ impl Shard {
         let settings = Settings::new(name, container.schema.clone(), policy, epoch, now);
         let mut shard =
             Self { settings: Arc::new(settings), state: State::new(epoch, now), subscriptions: Arc::default() };
-        shard.update(container.others);
+        shard.update(&container.others);
+        let ready = |(id, definition): (u8, &IndexDefinition)| SecondaryIndex {
+            state: IndexState::Ready,
+            pass: None,
+            ..SecondaryIndex::new(id, definition.clone())
+        };
+        shard.indexes_mut().extend((0..u8::MAX).zip(&container.indexes).map(ready));
         shard
     }
 
@@ -50,10 +56,10 @@ impl Shard {
     }
 
     pub fn container_id(&self) -> u64 {
-        self.id().wrapping_sub(self.name().number.into())
+        self.settings.container_id()
     }
 
-    pub fn update(&mut self, update: SettingsUpdate) {
+    pub fn update(&mut self, update: &SettingsUpdate) {
         self.revise_settings().update(update);
         self.state.budget.set_throughput(self.settings.shard_throughput());
     }

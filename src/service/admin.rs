@@ -2,16 +2,12 @@
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
-use super::{
-    audit,
-    call::Call,
-    paging::{Listing, PageRequest},
-};
+use super::{audit, call::Call};
 use crate::{
     access::Role,
     model::{
-        Error, Name, NewContainer, Reason, Result, Schema, Settings, SettingsUpdate, Throughput, Timestamp, Ttl,
-        checked_duration, limits,
+        Error, IndexDefinition, Name, NewContainer, Reason, Result, Schema, Settings, SettingsUpdate, Throughput,
+        Timestamp, Ttl, checked_duration, limits,
     },
     store::{Admin, Forecast, Stats},
 };
@@ -30,10 +26,12 @@ pub struct Administrator {
 }
 
 /// The settings that an update can change, not yet checked. `None` leaves one as it is.
+#[derive(Default)]
 pub struct ContainerOptions {
     pub request_units_per_second: Option<i32>,
     pub key_only_events: Option<bool>,
     pub event_retention: Option<Duration>,
+    pub definition: Option<Arc<str>>,
 }
 
 pub struct TtlChange {
@@ -48,6 +46,7 @@ pub struct TtlChange {
 impl ContainerOptions {
     fn check(self) -> Result<SettingsUpdate> {
         Ok(SettingsUpdate {
+            definition: self.definition,
             throughput: self.request_units_per_second.map(Throughput::new).transpose()?,
             key_only_events: self.key_only_events,
             event_retention: checked_duration("event_retention", self.event_retention, SETTING_RANGE)?,
@@ -58,20 +57,6 @@ impl ContainerOptions {
 impl Call {
     pub fn admin(self, container: &str) -> Result<Administrator> {
         Ok(Administrator { name: self.admit(Role::Admin, container)?, call: self })
-    }
-
-    /// A page of the containers that the caller may use, and the token of the next.
-    pub async fn list_containers(&self, page: PageRequest) -> Result<(Vec<Arc<Settings>>, String)> {
-        self.caller.require(Role::Admin)?;
-        let (size, listing) = (page.size()?, Listing::new([&b"containers"[..]]));
-        let after = listing.position(&page.token)?.map(|name| Name::new("page_token", &String::from_utf8_lossy(&name)));
-        // A token holds a name, so it must be one that the caller may see: the page is cut after the filter.
-        let limit = if self.caller.require_unscoped().is_ok() { size + 1 } else { usize::MAX };
-        let mut containers = self.store.containers(after.transpose()?, limit).await?;
-        containers.retain(|settings| self.caller.may_use(&settings.name.container));
-        let token = listing.token((containers.len() > size).then(|| containers[size - 1].name.container.as_bytes()));
-        containers.truncate(size);
-        Ok((containers, token))
     }
 
     /// Moves a test clock, and returns the new time.
@@ -94,8 +79,12 @@ impl Administrator {
         schema: Schema,
         default_ttl: Option<Ttl>,
         options: ContainerOptions,
+        indexes: Vec<IndexDefinition>,
     ) -> Result<Arc<Settings>> {
-        let container = NewContainer { schema: Arc::new(schema), default_ttl, others: options.check()? };
+        if indexes.len() > limits::INDEXES {
+            return Err(Error::too_many_indexes());
+        }
+        let container = NewContainer { schema: Arc::new(schema), default_ttl, others: options.check()?, indexes };
         container.others.throughput.unwrap_or_default().check_division(container.schema.shard_count)?;
         self.change(Admin::Create(container), None).await
     }
@@ -106,6 +95,17 @@ impl Administrator {
 
     pub async fn update(&self, options: ContainerOptions, etag: Option<String>) -> Result<Arc<Settings>> {
         self.change(Admin::Update(options.check()?), etag).await
+    }
+
+    /// Makes an update and a forced change of the default in one commit.
+    #[expect(dead_code)]
+    pub async fn redefine(
+        &self,
+        default: Option<Ttl>,
+        options: ContainerOptions,
+        etag: Option<String>,
+    ) -> Result<Arc<Settings>> {
+        self.change(Admin::Redefine { default, update: options.check()? }, etag).await
     }
 
     pub async fn delete(&self, force: bool, etag: Option<String>) -> Result<()> {

@@ -22,6 +22,8 @@ pub fn witness(caller: &Caller, name: &Name) -> Witness {
                 audit!(warn, change = <&str>::from(change), "a change may have been made")
             }
             (_, Some(_)) => {}
+            (Admin::Create(_), None) if name.is_database_record() => audit!(info, "database created"),
+            (Admin::Delete { .. }, None) if name.is_database_record() => audit!(info, "database deleted"),
             (Admin::Create(container), None) => {
                 audit!(info, default_ttl = container.default_ttl.map(Ttl::seconds), "container created");
             }
@@ -32,6 +34,9 @@ pub fn witness(caller: &Caller, name: &Name) -> Witness {
                 event_retention_seconds = update.event_retention.map(|retention| retention.as_secs()),
                 "container updated"
             ),
+            (Admin::Redefine { default, .. }, None) => {
+                audit!(info, default_ttl = default.map(Ttl::seconds), force = true, "container definition replaced");
+            }
             (Admin::SetDefaultTtl { default: Some(ttl), force }, None) => {
                 audit!(info, seconds = ttl.seconds(), force, "default TTL set");
             }

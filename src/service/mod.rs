@@ -10,6 +10,7 @@ mod audit;
 mod backup;
 mod bulk;
 mod call;
+mod catalog;
 mod expirations;
 mod indexes;
 mod items;

@@ -214,6 +214,7 @@ impl Edit {
 impl Options {
     fn update(self) -> SettingsUpdate {
         SettingsUpdate {
+            definition: None,
             throughput: Some(Throughput::new(self.rate).unwrap()),
             key_only_events: Some(self.key_only),
             event_retention: Some(duration(self.retention)),
@@ -293,8 +294,12 @@ impl Request {
                 Answer::of(store.batch(container, &schema, &partition, operations).await?)
             }
             Self::Create { default, options, shard_count } => {
-                let new =
-                    NewContainer { schema: schema(shard_count), default_ttl: ttl(default), others: options.update() };
+                let new = NewContainer {
+                    schema: schema(shard_count),
+                    default_ttl: ttl(default),
+                    others: options.update(),
+                    indexes: Vec::new(),
+                };
                 administer(Admin::Create(new)).await?
             }
             Self::Update(options) => administer(Admin::Update(options.update())).await?,

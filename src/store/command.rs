@@ -81,6 +81,11 @@ pub enum Admin {
         default: Option<Ttl>,
         force: bool,
     },
+    /// An update together with a forced change of the default, as when Cosmos DB replaces a definition.
+    Redefine {
+        default: Option<Ttl>,
+        update: SettingsUpdate,
+    },
     Delete {
         force: bool,
     },

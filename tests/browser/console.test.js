@@ -21,7 +21,7 @@ test("a container goes through the three TTL modes, and an item counts down into
   };
 
   await press(page, "Create your first container");
-  await dialog(page).getByLabel("Name").fill("a/b");
+  await dialog(page).getByLabel("Name").fill("a#b");
   await press(dialog(page), "Create");
   await dialog(page).getByRole("alert").waitFor();
   await dialog(page).getByLabel("Name").fill("c");

@@ -79,7 +79,7 @@ test("an error calls a field by its label, and leaves the user's own words alone
   const page = await visit(context, server.address);
   await press(page, "New container");
   for (const [label, wrong, error, right] of [
-    ["Name", "a/b", "The name must not contain", "shard_count"],
+    ["Name", "a#b", "The name must not contain", "shard_count"],
     ["Partition key path", "user", "The partition key path must be", ""],
     ["Absolute deadline path", "/id", "The absolute deadline path must not", ""],
     ["Request units per second", "3", "Request units per second must be", ""],

@@ -49,6 +49,8 @@ pub struct SettingsRecord {
     last_shard: u32,
     #[prost(message, repeated, tag = 17)]
     indexes: Vec<SecondaryIndexRecord>,
+    #[prost(string, tag = 18)]
+    definition: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -111,6 +113,7 @@ impl From<&Settings> for SettingsRecord {
             revision: settings.revision,
             restoring: settings.restoring,
             indexes: settings.indexes.iter().map(Into::into).collect(),
+            definition: settings.definition.to_string(),
         }
     }
 }
@@ -155,6 +158,7 @@ impl TryFrom<SettingsRecord> for Settings {
             revision: record.revision,
             restoring: record.restoring,
             indexes: record.indexes.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
+            definition: record.definition.into(),
         })
     }
 }

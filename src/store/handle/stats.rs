@@ -81,6 +81,7 @@ impl Store {
             snapshot
                 .all_shards()?
                 .chunk_by(|one, other| one.name().container == other.name().container)
+                .filter(|shards| !shards[0].name().container.is_database_record())
                 .map(figures)
                 .collect()
         };

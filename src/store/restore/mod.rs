@@ -69,7 +69,8 @@ pub fn inspect(input: impl Read, now: Timestamp, mut damaged: impl FnMut(&Name, 
     while let Some(frame) = frames.next()? {
         match (frame, &settings) {
             (Frame::Shard(shard), _) => {
-                contents.container_count += u64::from(shard.name().number == 0);
+                contents.container_count +=
+                    u64::from(shard.name().number == 0 && !shard.name().container.is_database_record());
                 settings = Some(shard.settings);
             }
             (Frame::Items(items), Some(settings)) => {

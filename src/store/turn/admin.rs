@@ -84,7 +84,17 @@ fn change_all(context: Context, stored: &[Arc<Shard>], change: &Admin, etag: Opt
 fn apply(turns: &mut [Turn], change: &Admin) -> Result<()> {
     match *change {
         Admin::Create(_) => return Err(Error::internal("a container that exists was to be created")),
-        Admin::Update(update) => update_settings(turns, update)?,
+        Admin::Update(ref update) => {
+            check_update(&turns[0].shard, update)?;
+            turns.iter_mut().for_each(|turn| turn.shard.update(update));
+        }
+        Admin::Redefine { default, ref update } => {
+            check_update(&turns[0].shard, update)?;
+            if turns[0].shard.settings.policy.default_ttl() != default {
+                set_default_ttl(turns, default, true)?;
+            }
+            turns.iter_mut().for_each(|turn| turn.shard.update(update));
+        }
         Admin::SetDefaultTtl { default, force } => set_default_ttl(turns, default, force)?,
         Admin::Delete { force } => return delete(turns, force),
         Admin::Subscribe { ref name, ref start, ref options } => subscriptions::create(turns, name, start, options)?,
@@ -99,13 +109,11 @@ fn apply(turns: &mut [Turn], change: &Admin) -> Result<()> {
     Ok(())
 }
 
-fn update_settings(turns: &mut [Turn], update: SettingsUpdate) -> Result<()> {
-    let first = &turns[0].shard;
+fn check_update(first: &Shard, update: &SettingsUpdate) -> Result<()> {
     update.throughput.map_or(Ok(()), |throughput| throughput.check_division(first.settings.schema.shard_count))?;
     if update.key_only_events == Some(true) {
         first.live_subscriptions().try_for_each(|each| each.options.check_filter(true))?;
     }
-    turns.iter_mut().for_each(|turn| turn.shard.update(update));
     Ok(())
 }
 

@@ -27,8 +27,7 @@ pub(super) fn create(turns: &mut [Turn], definition: &IndexDefinition) -> Result
     }
     let is_free = |id: &u8| turns.iter().all(|turn| turn.shard.settings.indexes.iter().all(|index| index.id != *id));
     let Some(id) = (0..u8::MAX).find(is_free).filter(|_| settings.live_indexes().count() < limits::INDEXES) else {
-        let message = format!("a container can have {} indexes; delete one first", limits::INDEXES);
-        return Err(Error::new(Reason::TooManyIndexes, message));
+        return Err(Error::too_many_indexes());
     };
     turns.iter_mut().for_each(|turn| turn.shard.indexes_mut().push(SecondaryIndex::new(id, definition.clone())));
     Ok(())

@@ -32,7 +32,7 @@ pub fn signed<T>(token: &str, message: T) -> Request<T> {
 }
 
 /// A server with these tokens, the token `root`, and the container `c`.
-async fn guarded(entries: &str) -> (Node, PathBuf, TempDir) {
+pub async fn guarded(entries: &str) -> (Node, PathBuf, TempDir) {
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("tokens");
     fs::write(&path, entry("root", &ROLES, None) + entries).unwrap();
@@ -101,8 +101,16 @@ async fn every_method_in_the_descriptors_needs_its_role_and_its_container() {
         assert_eq!([code(None).await, code(Some("unknown")).await], [Code::Unauthenticated; 2], "{name}");
         assert_eq!(code(Some(&format!("not-{role}"))).await, Code::PermissionDenied, "{name}");
         assert!(allowed(code(Some(role)).await), "{name}");
-        assert_eq!(allowed(code(Some("elsewhere")).await), name == "ListContainers", "{name}");
-        assert_eq!(allowed(code(Some("here")).await), !["Backup", "AdvanceTime"].contains(&name), "{name}");
+        assert_eq!(
+            allowed(code(Some("elsewhere")).await),
+            ["ListContainers", "ListDatabases"].contains(&name),
+            "{name}"
+        );
+        assert_eq!(
+            allowed(code(Some("here")).await),
+            !["Backup", "AdvanceTime", "CreateDatabase", "DeleteDatabase"].contains(&name),
+            "{name}"
+        );
     }
 }
 

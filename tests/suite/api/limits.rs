@@ -84,7 +84,7 @@ async fn a_bad_address_is_refused() {
 #[tokio::test]
 async fn a_bad_container_is_refused() {
     let node = Node::start().await;
-    for name in ["", &"n".repeat(256), "a/b", "a\\b", "a#", "a?", "a\n", "a "] {
+    for name in ["", &"n".repeat(256), "a/b/c", "a/", "/a", "a /b", "a\\b", "a#", "a?", "a\n", "a "] {
         refused(node.on(name).create_container_with(Default::default()).await, Code::InvalidArgument, "INVALID_NAME");
     }
     for path in ["key", "/", "/a//b", "/a/", "/a/*", "/ttl", "/_ts", "/id/a", &format!("/{}", "p".repeat(256))] {

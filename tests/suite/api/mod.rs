@@ -7,6 +7,7 @@ mod clock;
 mod compression;
 mod conditions;
 mod containers;
+mod databases;
 mod dead_letters;
 mod deadlines;
 mod elements;

@@ -1,0 +1,155 @@
+//! Databases, and the lists of what a store holds.
+//!
+//! A database exists while it has a container or a record. So creating `shop/carts` needs no call before it, and
+//! no race can leave a container without a database.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{
+    admin::{Administrator, ContainerOptions},
+    call::Call,
+    paging::{Listing, PageRequest},
+};
+use crate::{
+    access::Role,
+    model::{DEFAULT_DATABASE, Error, Name, Reason, Result, Schema, Settings, quote},
+};
+
+/// How many containers one read of a long listing takes.
+const SLICE: usize = 1000;
+
+pub struct Database {
+    pub name: Name,
+    /// `None` if it was never created by name.
+    #[expect(dead_code)]
+    pub record: Option<Arc<Settings>>,
+}
+
+/// A call that may manage one database.
+pub struct DatabaseAdministrator {
+    name: Name,
+    record: Administrator,
+}
+
+impl Call {
+    /// A page of the containers that the caller may use, and the token of the next.
+    pub async fn list_containers(&self, page: PageRequest) -> Result<(Vec<Arc<Settings>>, String)> {
+        self.caller.require(Role::Admin)?;
+        let (size, listing) = (page.size()?, Listing::new([&b"containers"[..]]));
+        let after = listing.position(&page.token)?.map(|name| Name::container(&String::from_utf8_lossy(&name)));
+        // A token holds a name, so it must be one that the caller may see: the page is cut after the filter.
+        let is_shown = |name: &Name| !name.is_database_record() && self.caller.may_use(name);
+        let mut containers = self.gather(after.transpose()?, "", size + 1, is_shown).await?;
+        let token = listing.token((containers.len() > size).then(|| containers[size - 1].name.container.as_bytes()));
+        containers.truncate(size);
+        Ok((containers, token))
+    }
+
+    /// A page of the databases that the caller may see, and the token of the next.
+    pub async fn list_databases(&self, page: PageRequest) -> Result<(Vec<Database>, String)> {
+        self.caller.require(Role::Admin)?;
+        let (size, listing) = (page.size()?, Listing::new([&b"databases"[..]]));
+        let (after, mut databases) = (listing.position(&page.token)?.unwrap_or_default(), self.databases().await?);
+        databases.retain(|database| database.name.as_bytes() > &after[..]);
+        let token = listing.token((databases.len() > size).then(|| databases[size - 1].name.as_bytes()));
+        databases.truncate(size);
+        Ok((databases, token))
+    }
+
+    pub fn database_admin(self, database: &str) -> Result<DatabaseAdministrator> {
+        self.caller.require(Role::Admin).and_then(|()| self.caller.require_unscoped())?;
+        let name = Name::new("database", database)?;
+        Ok(DatabaseAdministrator { record: Administrator { name: name.record(), call: self }, name })
+    }
+
+    /// By name. A caller that is limited to some containers sees only their databases, and the default.
+    async fn databases(&self) -> Result<Vec<Database>> {
+        let mut records = BTreeMap::from([(DEFAULT_DATABASE.to_owned(), None)]);
+        for settings in self.gather(None, "", usize::MAX, |name| self.caller.may_use(name)).await? {
+            let name = settings.name.container.clone();
+            records.entry(name.split_database().0.to_owned()).or_insert(name.is_database_record().then_some(settings));
+        }
+        Ok(records.into_iter().map(|(name, record)| Database { name: name.into(), record }).collect())
+    }
+
+    /// `None` if it does not exist, or if the caller may not see it.
+    async fn database(&self, name: &Name) -> Result<Option<Database>> {
+        let record = match self.store.settings(&name.record()).await {
+            Err(error) if error.is(Reason::ContainerNotFound) => None,
+            outcome => Some(outcome?).filter(|_| self.caller.require_unscoped().is_ok()),
+        };
+        let exists = record.is_some() || &**name == DEFAULT_DATABASE || !self.containers_in(name, 1).await?.is_empty();
+        Ok(exists.then(|| Database { name: name.clone(), record }))
+    }
+
+    /// The first of those that the caller may use.
+    async fn containers_in(&self, database: &Name, limit: usize) -> Result<Vec<Arc<Settings>>> {
+        let record = (&**database != DEFAULT_DATABASE).then(|| database.record());
+        let is_shown = |name: &Name| name.split_database().0 == &**database && self.caller.may_use(name);
+        self.gather(record.clone(), record.as_deref().unwrap_or_default(), limit, is_shown).await
+    }
+
+    /// The first containers and database records past `after` that are wanted, while their names have the `prefix`.
+    async fn gather(
+        &self,
+        mut after: Option<Name>,
+        prefix: &str,
+        limit: usize,
+        is_wanted: impl Fn(&Name) -> bool,
+    ) -> Result<Vec<Arc<Settings>>> {
+        let (mut found, mut size) = (Vec::new(), limit.min(SLICE));
+        loop {
+            let mut slice = self.store.containers(after, size).await?;
+            slice.retain(|settings| settings.name.container.starts_with(prefix));
+            after = slice.get(size - 1).map(|last| last.name.container.clone());
+            found.extend(slice.into_iter().filter(|settings| is_wanted(&settings.name.container)));
+            if after.is_none() || found.len() >= limit {
+                found.truncate(limit);
+                return Ok(found);
+            }
+            size = SLICE;
+        }
+    }
+}
+
+impl DatabaseAdministrator {
+    /// `definition` is what a Cosmos DB client said of it.
+    pub async fn create(&self, definition: Option<Arc<str>>) -> Result<Database> {
+        let name = self.name.clone();
+        let exists = || Error::new(Reason::DatabaseExists, format!("the database {} exists", quote(&self.name)));
+        if self.record.call.database(&name).await?.is_some() {
+            return Err(exists());
+        }
+        let options = ContainerOptions { definition, ..Default::default() };
+        match self.record.create(Schema::default(), None, options, Vec::new()).await {
+            Err(error) if error.is(Reason::ContainerExists) => Err(exists()),
+            outcome => Ok(Database { name, record: Some(outcome?) }),
+        }
+    }
+
+    /// Deletes its containers one by one, and then its record. If it fails midway, it can be run again.
+    pub async fn delete(&self, force: bool) -> Result<()> {
+        let call = &self.record.call;
+        if &*self.name == DEFAULT_DATABASE {
+            return Err(Error::new(Reason::InvalidName, "the database \"default\" cannot be deleted"));
+        }
+        call.database(&self.name).await?.ok_or_else(|| database_not_found(&self.name))?;
+        let containers = call.containers_in(&self.name, usize::MAX).await?;
+        if !force && !containers.is_empty() {
+            let message = "the database has containers; set force to delete them too, with all that they hold";
+            return Err(Error::new(Reason::DatabaseNotEmpty, message));
+        }
+        let names = containers.iter().map(|settings| settings.name.container.clone());
+        for name in names.chain([self.name.record()]).collect::<Vec<_>>() {
+            match (Administrator { call: call.clone(), name }).delete(true, None).await {
+                Err(error) if error.is(Reason::ContainerNotFound) => {}
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+}
+
+fn database_not_found(name: &str) -> Error {
+    Error::new(Reason::DatabaseNotFound, format!("there is no database {}; create it first", quote(name)))
+}
