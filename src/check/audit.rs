@@ -343,6 +343,7 @@ fn empty_like(sibling: &Shard, number: u8, now: Timestamp) -> Shard {
         throughput: Some(settings.throughput),
         key_only_events: Some(settings.key_only_events),
         event_retention: Some(settings.event_retention),
+        change_feed: Some(settings.change_feed),
     };
     let container = NewContainer {
         schema: settings.schema.clone(),

@@ -40,7 +40,7 @@ pub enum Command {
     Show { container: String },
     /// Change the settings that are given. `lapsedb ttl` changes the TTL
     #[command(group = clap::ArgGroup::new("change").required(true).multiple(true)
-        .args(["request_units", "key_only_events", "event_retention"]))]
+        .args(["request_units", "key_only_events", "event_retention", "change_feed"]))]
     Update {
         container: String,
         #[command(flatten)]
@@ -72,6 +72,27 @@ pub struct Settings {
     /// How long an expiration can be watched; 24h for a new container
     #[arg(long, value_name = "DURATION", value_parser = values::api_duration)]
     event_retention: Option<prost_types::Duration>,
+    /// What to keep of the changes to its items; off for a new container
+    #[arg(long, value_name = "KIND")]
+    change_feed: Option<Feed>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Feed {
+    Off = ChangeFeed::Off as isize,
+    /// The latest version of each live item
+    Latest = ChangeFeed::Latest as isize,
+    /// Every create, replace, delete and expiry
+    #[value(alias = "all_versions")]
+    AllVersions = ChangeFeed::AllVersions as isize,
+}
+
+fn feed_name(container: &Container) -> &'static str {
+    match container.change_feed() {
+        ChangeFeed::Unspecified | ChangeFeed::Off => "off",
+        ChangeFeed::Latest => "latest",
+        ChangeFeed::AllVersions => "all-versions",
+    }
 }
 
 impl Command {
@@ -88,6 +109,7 @@ impl Command {
                     request_units_per_second: settings.request_units.unwrap_or_default(),
                     key_only_events: settings.key_only_events.unwrap_or_default(),
                     event_retention: settings.event_retention,
+                    change_feed: settings.change_feed.map_or(0, |feed| feed as i32),
                 };
                 output.one(&call!(connection.admin.create_container(request))?.container.unwrap_or_default())
             }
@@ -112,6 +134,7 @@ impl Command {
                     request_units_per_second: settings.request_units,
                     key_only_events: settings.key_only_events,
                     event_retention: settings.event_retention,
+                    change_feed: settings.change_feed.map_or(0, |feed| feed as i32),
                     etag: etag.unwrap_or_default(),
                 };
                 output.one(&call!(connection.admin.update_container(request))?.container.unwrap_or_default())
@@ -150,6 +173,7 @@ fn settings(container: &Container) -> Object {
         .with("default_time_to_live", container.default_time_to_live)
         .with("request_units_per_second", container.request_units_per_second())
         .with("key_only_events", container.key_only_events())
+        .with("change_feed", feed_name(container))
         .with("event_retention_seconds", seconds(container.event_retention))
         .with("etag", &container.etag)
         .with("create_time", output::time(container.create_time))
@@ -185,6 +209,7 @@ impl Show for Container {
             ("throughput", throughput),
             ("events", if self.key_only_events() { "key only" } else { "whole item" }.into()),
             ("retention", span(seconds(self.event_retention).unwrap_or_default())),
+            ("change feed", feed_name(self).into()),
         ]
     }
 }

@@ -2,7 +2,7 @@
 
 use futures_util::{Stream, TryStreamExt};
 
-use super::convert::{self, container, count, non_empty, read_duration};
+use super::convert::{self, container, count, non_empty, read_change_feed, read_duration};
 use crate::{
     model::{Error, Reason, Result, Schema, Ttl},
     proto::*,
@@ -17,6 +17,7 @@ pub async fn create_container(call: Call, request: CreateContainerRequest) -> Re
         request_units_per_second: Some(request.request_units_per_second),
         key_only_events: Some(request.key_only_events),
         event_retention: read_duration(request.event_retention),
+        change_feed: read_change_feed(request.change_feed)?,
     };
     let key_paths = match (non_empty(request.partition_key_path), request.partition_key_paths) {
         (None, paths) => paths,
@@ -53,6 +54,7 @@ pub async fn update_container(call: Call, request: UpdateContainerRequest) -> Re
         request_units_per_second: request.request_units_per_second,
         key_only_events: request.key_only_events,
         event_retention: read_duration(request.event_retention),
+        change_feed: read_change_feed(request.change_feed)?,
     };
     let settings = call.admin(&request.container)?.update(options, non_empty(request.etag)).await?;
     Ok(UpdateContainerResponse { container: Some(container(&settings)) })

@@ -6,8 +6,8 @@ use prost_types::value::Kind;
 
 use crate::{
     model::{
-        Address, Damage, DeadlineSource, Error, Expiration, Item, PartitionKey, Reason, Result, Settings, Timestamp,
-        Ttl,
+        Address, ChangeFeed, Damage, DeadlineSource, Error, Expiration, Item, PartitionKey, Reason, Result, Settings,
+        Timestamp, Ttl,
     },
     proto,
 };
@@ -117,6 +117,24 @@ pub fn expiration(expiration: Expiration) -> Result<proto::Expiration> {
     })
 }
 
+pub fn read_change_feed(number: i32) -> Result<Option<ChangeFeed>> {
+    match number.try_into() {
+        Ok(proto::ChangeFeed::Unspecified) => Ok(None),
+        Ok(proto::ChangeFeed::Off) => Ok(Some(ChangeFeed::Off)),
+        Ok(proto::ChangeFeed::Latest) => Ok(Some(ChangeFeed::Latest)),
+        Ok(proto::ChangeFeed::AllVersions) => Ok(Some(ChangeFeed::AllVersions)),
+        Err(_) => Err(Error::new(Reason::InvalidChangeFeed, format!("{number} is no value of ChangeFeed"))),
+    }
+}
+
+fn change_feed(feed: ChangeFeed) -> proto::ChangeFeed {
+    match feed {
+        ChangeFeed::Off => proto::ChangeFeed::Off,
+        ChangeFeed::Latest => proto::ChangeFeed::Latest,
+        ChangeFeed::AllVersions => proto::ChangeFeed::AllVersions,
+    }
+}
+
 pub fn container(settings: &Settings) -> proto::Container {
     let schema = &settings.schema;
     proto::Container {
@@ -128,6 +146,7 @@ pub fn container(settings: &Settings) -> proto::Container {
         default_time_to_live: settings.policy.default_ttl().map(Ttl::seconds),
         request_units_per_second: Some(settings.throughput.per_second()),
         key_only_events: Some(settings.key_only_events),
+        change_feed: change_feed(settings.change_feed).into(),
         event_retention: Some(duration(settings.event_retention)),
         etag: settings.etag(),
         create_time: Some(timestamp(settings.create_time)),

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::{
-    model::{self, Body, Error, ItemKey, RequestUnits, Result, Shard, Throughput, Timestamp, Ttl},
+    model::{self, Body, ChangeFeed, Error, ItemKey, RequestUnits, Result, Shard, Throughput, Timestamp, Ttl},
     storage::backup,
 };
 
@@ -199,6 +199,7 @@ impl Container {
             },
             throughput,
             key_only_events: self.key_only_events,
+            change_feed: ChangeFeed::Off,
             event_retention: self.event_retention,
             revision: self.settings_revision,
             restoring: self.restoring,

@@ -78,7 +78,7 @@ macro_rules! reasons {
 
 reasons! {
     Invalid: BatchTooLarge, ForeignAckId, ForeignCursor, FutureUpdateTime, InvalidAckId, InvalidBackup, InvalidBatch,
-        InvalidBucketCount, InvalidConfiguration, InvalidCursor, InvalidDuration, InvalidExpireAt,
+        InvalidBucketCount, InvalidChangeFeed, InvalidConfiguration, InvalidCursor, InvalidDuration, InvalidExpireAt,
         InvalidExpireAtPath, InvalidFilter, InvalidMaxAttempts, InvalidPush, InvalidShardCount, InvalidTime, InvalidId, InvalidIndex, InvalidJson,
         InvalidName, InvalidOperation, InvalidPageSize, InvalidPageToken, InvalidPartitionKey,
         InvalidPartitionKeyPath, InvalidPatch, InvalidRequest, InvalidThroughput, InvalidTtl, ItemTooDeep,

@@ -3,8 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Body, Cursor, DeadlineSource, Epochs, Error, Event, Expiration, Header, IndexDefinition, IndexState, Item, Name,
-    Pass, Policy, Reason, Result, Revision, Schema, SecondaryIndex, ShardName, Throughput, Timestamp, Ttl, quote,
+    Body, ChangeFeed, Cursor, DeadlineSource, Epochs, Error, Event, Expiration, Header, IndexDefinition, IndexState,
+    Item, Name, Pass, Policy, Reason, Result, Revision, Schema, SecondaryIndex, ShardName, Throughput, Timestamp, Ttl,
+    quote,
 };
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
@@ -26,6 +27,7 @@ pub struct SettingsUpdate {
     pub throughput: Option<Throughput>,
     pub key_only_events: Option<bool>,
     pub event_retention: Option<Duration>,
+    pub change_feed: Option<ChangeFeed>,
 }
 
 /// Each shard has a copy, with epochs, a revision and a history of the default that are its own.
@@ -40,6 +42,7 @@ pub struct Settings {
     pub throughput: Throughput,
     pub key_only_events: bool,
     pub event_retention: Duration,
+    pub change_feed: ChangeFeed,
     /// Names this version of the settings, in their etag. Callers see the first shard's.
     pub revision: Revision,
     /// Set while a restore is filling the container.
@@ -60,6 +63,7 @@ impl Settings {
             throughput: Throughput::default(),
             key_only_events: false,
             event_retention: DEFAULT_RETENTION,
+            change_feed: ChangeFeed::Off,
             revision: 0,
             restoring: false,
             indexes: Vec::new(),
@@ -72,6 +76,7 @@ impl Settings {
         self.throughput = update.throughput.unwrap_or(self.throughput);
         self.key_only_events = update.key_only_events.unwrap_or(self.key_only_events);
         self.event_retention = update.event_retention.unwrap_or(self.event_retention);
+        self.change_feed = update.change_feed.unwrap_or(self.change_feed);
     }
 
     /// Tells the container from any other, also from one that had the same name before.

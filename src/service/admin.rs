@@ -6,8 +6,8 @@ use super::{audit, call::Call};
 use crate::{
     access::Role,
     model::{
-        Error, IndexDefinition, Name, NewContainer, Reason, Result, Schema, Settings, SettingsUpdate, Throughput,
-        Timestamp, Ttl, checked_duration, limits,
+        ChangeFeed, Error, IndexDefinition, Name, NewContainer, Reason, Result, Schema, Settings, SettingsUpdate,
+        Throughput, Timestamp, Ttl, checked_duration, limits,
     },
     store::{Admin, Forecast, Stats},
 };
@@ -32,6 +32,7 @@ pub struct ContainerOptions {
     pub key_only_events: Option<bool>,
     pub event_retention: Option<Duration>,
     pub definition: Option<Arc<str>>,
+    pub change_feed: Option<ChangeFeed>,
 }
 
 pub struct TtlChange {
@@ -50,6 +51,7 @@ impl ContainerOptions {
             throughput: self.request_units_per_second.map(Throughput::new).transpose()?,
             key_only_events: self.key_only_events,
             event_retention: checked_duration("event_retention", self.event_retention, SETTING_RANGE)?,
+            change_feed: self.change_feed,
         })
     }
 }
@@ -86,6 +88,8 @@ impl Administrator {
         }
         let container = NewContainer { schema: Arc::new(schema), default_ttl, others: options.check()?, indexes };
         container.others.throughput.unwrap_or_default().check_division(container.schema.shard_count)?;
+        let SettingsUpdate { change_feed, key_only_events, .. } = container.others;
+        change_feed.unwrap_or_default().check_with(key_only_events.unwrap_or_default())?;
         self.change(Admin::Create(container), None).await
     }
 

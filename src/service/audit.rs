@@ -31,6 +31,7 @@ pub fn witness(caller: &Caller, name: &Name) -> Witness {
                 info,
                 request_units_per_second = update.throughput.map(|throughput| throughput.per_second()),
                 key_only_events = update.key_only_events,
+                change_feed = update.change_feed.map(<&str>::from),
                 event_retention_seconds = update.event_retention.map(|retention| retention.as_secs()),
                 "container updated"
             ),

@@ -218,6 +218,7 @@ impl Options {
             throughput: Some(Throughput::new(self.rate).unwrap()),
             key_only_events: Some(self.key_only),
             event_retention: Some(duration(self.retention)),
+            change_feed: None,
         }
     }
 }

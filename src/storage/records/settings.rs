@@ -4,12 +4,15 @@ use prost::Message;
 
 use super::index::SecondaryIndexRecord;
 use crate::model::{
-    Epoch, Epochs, Error, Period, Policy, PropertyPath, Reason, Result, Revision, Schema, Settings, ShardName,
-    Throughput, Timestamp, Ttl, quote,
+    ChangeFeed, Epoch, Epochs, Error, Period, Policy, PropertyPath, Reason, Result, Revision, Schema, Settings,
+    ShardName, Throughput, Timestamp, Ttl, quote,
 };
 
 /// The values of `required_features` that this program supports.
-const FEATURES: [&str; 0] = [];
+const FEATURES: [&str; 1] = [CHANGE_FEED];
+const CHANGE_FEED: &str = "change_feed";
+/// A change feed is stored as its place in this list.
+const FEEDS: [ChangeFeed; 3] = [ChangeFeed::Off, ChangeFeed::Latest, ChangeFeed::AllVersions];
 
 #[derive(Clone, PartialEq, Message)]
 pub struct SettingsRecord {
@@ -51,6 +54,8 @@ pub struct SettingsRecord {
     indexes: Vec<SecondaryIndexRecord>,
     #[prost(string, tag = 18)]
     definition: String,
+    #[prost(uint32, tag = 20)]
+    change_feed: u32,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -96,7 +101,9 @@ impl From<&Settings> for SettingsRecord {
         let path =
             |PropertyPath { text, names }: &PropertyPath| PathRecord { text: text.clone(), names: names.clone() };
         Self {
-            required_features: Vec::new(),
+            required_features: Vec::from_iter(
+                (settings.change_feed != ChangeFeed::Off).then(|| CHANGE_FEED.to_owned()),
+            ),
             name: settings.name.container.to_string(),
             shard: settings.name.number.into(),
             last_shard: u32::from(settings.schema.shard_count) - 1,
@@ -110,6 +117,7 @@ impl From<&Settings> for SettingsRecord {
             request_units_per_second: settings.throughput.per_second(),
             key_only_events: settings.key_only_events,
             event_retention: settings.event_retention.try_into().unwrap_or_default(),
+            change_feed: settings.change_feed as u32,
             revision: settings.revision,
             restoring: settings.restoring,
             indexes: settings.indexes.iter().map(Into::into).collect(),
@@ -155,6 +163,9 @@ impl TryFrom<SettingsRecord> for Settings {
             throughput: Throughput::new(record.request_units_per_second).map_err(Error::damaged)?,
             key_only_events: record.key_only_events,
             event_retention: record.event_retention.try_into().map_err(Error::damaged)?,
+            change_feed: *FEEDS
+                .get(record.change_feed as usize)
+                .ok_or_else(|| Error::damaged("a change feed of no known kind"))?,
             revision: record.revision,
             restoring: record.restoring,
             indexes: record.indexes.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,

@@ -111,6 +111,8 @@ fn apply(turns: &mut [Turn], change: &Admin) -> Result<()> {
 
 fn check_update(first: &Shard, update: &SettingsUpdate) -> Result<()> {
     update.throughput.map_or(Ok(()), |throughput| throughput.check_division(first.settings.schema.shard_count))?;
+    let key_only_events = update.key_only_events.unwrap_or(first.settings.key_only_events);
+    update.change_feed.unwrap_or(first.settings.change_feed).check_with(key_only_events)?;
     if update.key_only_events == Some(true) {
         first.live_subscriptions().try_for_each(|each| each.options.check_filter(true))?;
     }

@@ -15,6 +15,7 @@ async fn a_new_container_has_safe_defaults_and_its_name_is_taken() {
         default_time_to_live: None,
         request_units_per_second: Some(0),
         key_only_events: Some(false),
+        change_feed: ChangeFeed::Off.into(),
         event_retention: seconds(24 * 60 * 60),
         ..created.clone()
     };
