@@ -8,6 +8,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
@@ -27,6 +28,24 @@ pub struct Entry {
     /// `None` allows every container.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub containers: Option<Vec<String>>,
+    /// By the machine's clock, which a test clock does not move. `None` is never.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "rfc3339")]
+    pub expire_time: Option<SystemTime>,
+}
+
+mod rfc3339 {
+    use std::time::SystemTime;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(time: &Option<SystemTime>, serializer: S) -> Result<S::Ok, S::Error> {
+        time.map(|time| prost_types::Timestamp::from(time).to_string()).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SystemTime>, D::Error> {
+        let parse = |text: String| chrono::DateTime::parse_from_rfc3339(&text).map(Into::into).map_err(Error::custom);
+        Option::deserialize(deserializer)?.map(parse).transpose()
+    }
 }
 
 pub struct TokenFile(pub PathBuf);
@@ -40,12 +59,26 @@ impl TokenFile {
         self.parse(&fs::read(&self.0).map_err(|error| self.unusable(error))?).collect()
     }
 
+    /// What a running server reloads. A file that has been deleted holds no tokens.
+    pub fn contents(&self) -> Result<Vec<u8>> {
+        match fs::read(&self.0) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            read => read.map_err(|error| self.unusable(error)),
+        }
+    }
+
     /// Adds a token, making the file if need be, and returns the token's secret.
-    pub fn create(&self, name: &str, roles: Vec<Role>, containers: Option<Vec<String>>) -> Result<String> {
+    pub fn create(
+        &self,
+        name: &str,
+        roles: Vec<Role>,
+        containers: Option<Vec<String>>,
+        expire_time: Option<SystemTime>,
+    ) -> Result<String> {
         Name::new("name", name)?;
         containers.iter().flatten().try_for_each(|container| Name::container(container).map(drop))?;
         let token = format!("lapse_{}", BASE64_URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>()));
-        let entry = Entry { name: name.to_owned(), sha256: hash(&token), roles, containers };
+        let entry = Entry { name: name.to_owned(), sha256: hash(&token), roles, containers, expire_time };
         File::options().append(true).create(true).mode(0o600).open(&self.0).map_err(|error| self.unusable(error))?;
         self.edit(|lines| {
             if lines.iter().any(|(_, held)| held.as_deref() == Some(name)) {
@@ -77,8 +110,8 @@ impl TokenFile {
             let entry = entry.filter(|entry| hex::decode(&entry.sha256).is_ok_and(|hash| hash.len() == 32));
             entry.map(|entry| Entry { sha256: entry.sha256.to_lowercase(), ..entry }).ok_or_else(|| {
                 self.unusable(format!(
-                    "line {number} must be a JSON object with name, sha256, roles (of read, write, subscribe and admin), \
-                     optionally containers, and nothing else"
+                    "line {number} must be a JSON object with name, sha256, roles (of read, write, subscribe, admin, \
+                     backup and monitor), optionally containers and expire_time (in RFC 3339), and nothing else"
                 ))
             })
         };

@@ -3,7 +3,12 @@
 mod file;
 mod role;
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
@@ -12,9 +17,11 @@ pub use self::{
     file::{Entry, TokenFile},
     role::Role,
 };
-use crate::model::{Error, Name, Reason, Result, quote};
+use crate::model::{Error, Name, Reason, Result, Timestamp, quote};
 
-const RELOAD_INTERVAL: Duration = Duration::from_millis(250);
+/// A timer does not notice a step of the wall clock, so a wait for a token's expiry looks at it this often.
+const CLOCK_INTERVAL: Duration = Duration::from_secs(1);
+const SHORTEST_TEST_TOKEN: usize = 16;
 
 /// The bearer of a valid token, or anyone at all on a server without tokens.
 #[derive(Clone)]
@@ -25,6 +32,27 @@ struct Grant {
     revoked: CancellationToken,
 }
 
+impl Grant {
+    /// How long the token is still valid, if it expires at all. It fails once it has.
+    fn time_left(&self) -> Result<Option<Duration>> {
+        let Some(end) = self.entry.expire_time else { return Ok(None) };
+        end.duration_since(SystemTime::now()).map(Some).map_err(|_| {
+            let message = format!("the token {} expired at {}", quote(&self.entry.name), Timestamp::from(end));
+            Error::new(Reason::TokenExpired, message)
+        })
+    }
+
+    async fn expired(&self) -> Error {
+        loop {
+            match self.time_left() {
+                Ok(Some(left)) => tokio::time::sleep(left.min(CLOCK_INTERVAL)).await,
+                Ok(None) => std::future::pending().await,
+                Err(error) => return error,
+            }
+        }
+    }
+}
+
 impl Caller {
     /// One who has no role, for a call that needs none.
     pub fn nobody() -> Self {
@@ -33,6 +61,7 @@ impl Caller {
             sha256: String::new(),
             roles: Vec::new(),
             containers: Some(Vec::new()),
+            expire_time: None,
         };
         Self(Some(Arc::new(Grant { entry, revoked: CancellationToken::new() })))
     }
@@ -43,11 +72,12 @@ impl Caller {
     }
 
     pub fn has(&self, role: Role) -> bool {
-        self.0.as_ref().is_none_or(|grant| grant.entry.roles.contains(&role))
+        self.0.as_ref().is_none_or(|grant| grant.entry.roles.iter().any(|held| held.includes(role)))
     }
 
     pub fn require(&self, role: Role) -> Result<()> {
-        self.allow(self.has(role), || format!("lacks the role {role}"))
+        let or_admin = if role != Role::Admin && Role::Admin.includes(role) { "admin or " } else { "" };
+        self.allow(self.has(role), || format!("lacks the role {or_admin}{role}"))
     }
 
     pub fn require_unscoped(&self) -> Result<()> {
@@ -67,13 +97,11 @@ impl Caller {
         Ok(checked)
     }
 
-    /// Waits until the token is removed or changed.
+    /// Waits until the token is removed or changed, or expires.
     pub async fn revoked(&self) -> Error {
-        match &self.0 {
-            Some(grant) => grant.revoked.cancelled().await,
-            None => std::future::pending().await,
-        }
-        Error::new(Reason::TokenRevoked, "the token has been revoked or changed")
+        let Some(grant) = &self.0 else { return std::future::pending().await };
+        let expiry = grant.revoked.run_until_cancelled(grant.expired()).await;
+        expiry.unwrap_or_else(|| Error::new(Reason::TokenRevoked, "the token has been revoked or changed"))
     }
 
     fn scope(&self) -> Option<&[String]> {
@@ -93,7 +121,8 @@ impl Caller {
 pub struct Tokens(Option<Arc<Loaded>>);
 
 struct Loaded {
-    file: TokenFile,
+    /// `None` on a test server that was given its one token.
+    file: Option<TokenFile>,
     grants: RwLock<HashMap<String, Arc<Grant>>>,
 }
 
@@ -101,9 +130,26 @@ impl Tokens {
     pub fn load(path: Option<PathBuf>) -> Result<Self> {
         let Some(file) = path.map(TokenFile) else { return Ok(Self(None)) };
         let entries = file.entries()?;
+        Ok(Self::new(Some(file), entries))
+    }
+
+    /// Accepts only this token, which has every role.
+    pub fn for_test(token: &str) -> Result<Self> {
+        if token.len() < SHORTEST_TEST_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+            let message =
+                format!("--test-token must have at least {SHORTEST_TEST_TOKEN} ASCII characters, and no space");
+            return Err(Error::new(Reason::InvalidConfiguration, message));
+        }
+        let roles = <Role as clap::ValueEnum>::value_variants().to_vec();
+        let entry =
+            Entry { name: "test".to_owned(), sha256: file::hash(token), roles, containers: None, expire_time: None };
+        Ok(Self::new(None, vec![entry]))
+    }
+
+    fn new(file: Option<TokenFile>, entries: Vec<Entry>) -> Self {
         let loaded = Loaded { file, grants: RwLock::default() };
         loaded.replace(entries);
-        Ok(Self(Some(Arc::new(loaded))))
+        Self(Some(Arc::new(loaded)))
     }
 
     pub fn are_required(&self) -> bool {
@@ -118,39 +164,32 @@ impl Tokens {
             return Err(Error::new(Reason::TokenMissing, message));
         };
         let grant = loaded.grants.read().get(&file::hash(token.trim())).cloned();
-        grant
-            .map(|grant| Caller(Some(grant)))
-            .ok_or_else(|| Error::new(Reason::TokenInvalid, "the token is unknown or has been revoked"))
+        let grant =
+            grant.ok_or_else(|| Error::new(Reason::TokenInvalid, "the token is unknown or has been revoked"))?;
+        grant.time_left()?;
+        Ok(Caller(Some(grant)))
     }
 
-    /// Follows the file for ever. A line that has been spoilt loses its token and no other.
-    pub async fn keep_fresh(self) {
-        let Some(loaded) = self.0 else { return };
-        let (mut seen, mut applied) = (None, None);
-        loop {
-            tokio::time::sleep(RELOAD_INTERVAL).await;
-            let bytes = match tokio::fs::read(&loaded.file.0).await {
-                Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
-                other => other.map_err(|error| error.to_string()),
-            };
-            // An editor may be half way through saving, so only what is read twice counts.
-            let is_stable = seen.replace(bytes.clone()).as_ref() == Some(&bytes);
-            if !is_stable || applied.replace(bytes.clone()).as_ref() == Some(&bytes) {
-                continue;
-            }
-            match bytes {
-                Err(error) => tracing::error!(%error, "the tokens file cannot be read; its last tokens stay in force"),
-                Ok(bytes) => {
-                    let log = |error| tracing::error!(%error, "a token is ignored");
-                    loaded.replace(loaded.file.parse(&bytes).filter_map(|entry| entry.map_err(log).ok()).collect());
-                }
-            }
+    /// Takes up what the file now holds. A line that has been spoilt loses its token and no other, so that
+    /// it cannot hold up a revocation. If every line is spoilt, this fails and changes nothing.
+    pub fn reload(&self, bytes: &[u8]) -> Result<()> {
+        let Some(loaded @ Loaded { file: Some(file), .. }) = self.0.as_deref() else { return Ok(()) };
+        let mut spoilt = Vec::new();
+        let entries: Vec<_> =
+            file.parse(bytes).filter_map(|entry| entry.map_err(|error| spoilt.push(error)).ok()).collect();
+        if entries.is_empty() && !spoilt.is_empty() {
+            return Err(spoilt.swap_remove(0));
         }
+        spoilt.iter().for_each(|error| tracing::error!(%error, "a token is ignored"));
+        let (count, (added, revoked)) = (entries.len(), loaded.replace(entries));
+        tracing::info!(count, added, revoked, "tokens loaded");
+        Ok(())
     }
 }
 
 impl Loaded {
-    fn replace(&self, entries: Vec<Entry>) {
+    /// Returns how many tokens it added, and how many it revoked.
+    fn replace(&self, entries: Vec<Entry>) -> (usize, usize) {
         let mut grants = self.grants.write();
         let mut old = std::mem::take(&mut *grants);
         let mut added = 0;
@@ -167,8 +206,6 @@ impl Loaded {
             }
         }
         old.values().for_each(|grant| grant.revoked.cancel());
-        if added + old.len() > 0 {
-            tracing::info!(count = grants.len(), added, revoked = old.len(), "tokens loaded");
-        }
+        (added, old.len())
     }
 }

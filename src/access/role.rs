@@ -4,7 +4,6 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// No role implies another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
@@ -14,8 +13,19 @@ pub enum Role {
     Write,
     /// Watch, pull and acknowledge expirations
     Subscribe,
-    /// Manage containers, their TTL and their subscriptions
+    /// Manage containers, their TTL and their subscriptions, and all that monitor and backup allow
     Admin,
+    /// Take backups, which hold every item
+    Backup,
+    /// Read settings and statistics, but no item
+    Monitor,
+}
+
+impl Role {
+    /// Whether a token with this role may do what needs the `other`.
+    pub fn includes(self, other: Self) -> bool {
+        self == other || (self == Self::Admin && matches!(other, Self::Backup | Self::Monitor))
+    }
 }
 
 impl fmt::Display for Role {

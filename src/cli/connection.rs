@@ -3,7 +3,7 @@
 use std::{
     fs,
     net::IpAddr,
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
@@ -108,7 +108,7 @@ impl Options {
     }
 
     fn tls(&self, uri: &Uri) -> Result<ClientTlsConfig> {
-        let read = |path: &Path| fs::read(path).with_context(|| format!("the TLS file {path:?} cannot be read"));
+        let read = crate::tls::text;
         let tls = ClientTlsConfig::new().domain_name(host(uri)).timeout(self.timeout);
         let tls = match &self.tls_ca {
             Some(path) => {

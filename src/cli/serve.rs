@@ -51,7 +51,7 @@ pub struct Arguments {
     #[arg(long, env = "LAPSEDB_ADMIN_LISTEN", value_name = "ADDRESS", value_parser = address)]
     admin_listen: Option<SocketAddr>,
 
-    /// The address for the console and /metrics, or "off"
+    /// The address for the console, /metrics, /healthz and /readyz, or "off"
     #[arg(long, env = "LAPSEDB_HTTP_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8051", value_parser = address_or_off)]
     http_listen: AddressOrOff,
 
@@ -70,7 +70,7 @@ pub struct Arguments {
     #[arg(long, env = "LAPSEDB_TOKENS", value_name = "FILE")]
     tokens: Option<PathBuf>,
 
-    /// Speak TLS on every address, with this certificate chain
+    /// Speak TLS on every address, with this certificate chain, which is reloaded when it changes
     #[arg(long, env = "LAPSEDB_TLS_CERT", value_name = "PEM", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
 
@@ -97,6 +97,10 @@ pub struct Arguments {
     /// Keep a throwaway store in memory, on a clock that only TestClockService moves
     #[arg(long, env = "LAPSEDB_TEST_CLOCK", value_parser = BoolishValueParser::new())]
     test_clock: bool,
+
+    /// With --test-clock, require this token, which has every role; it lets other containers reach the server
+    #[arg(long, env = "LAPSEDB_TEST_TOKEN", hide_env_values = true, value_name = "SECRET")]
+    test_token: Option<String>,
 
     /// How log lines look
     #[arg(long, env = "LAPSEDB_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
@@ -157,6 +161,7 @@ fn config(arguments: Arguments) -> Result<Config> {
         (arguments.listen, arguments.admin_listen, arguments.http_listen);
     config.tls = tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key, client_authority });
     (config.tokens, config.plaintext) = (arguments.tokens, arguments.plaintext);
+    config.test_token = arguments.test_token;
     config.accept_clock = arguments.accept_clock;
     // An empty variable names no host.
     config.push_allow = arguments.push_allow.into_iter().filter(|host| !host.is_empty()).collect();
@@ -167,6 +172,7 @@ fn config(arguments: Arguments) -> Result<Config> {
 
 async fn serve(config: Config) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hangup = signal(SignalKind::hangup())?;
     // A write past the limit on file size then fails as on a full disk, and does not kill the process.
     let _file_too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     let mut stop = std::pin::pin!(async {
@@ -182,9 +188,15 @@ async fn serve(config: Config) -> Result<()> {
     let shown = |address: Option<SocketAddr>| address.map(tracing::field::display);
     tracing::info!(grpc = %server.address(), admin = shown(server.admin_address()), http = shown(server.http_address()), "serving");
 
-    let outcome = tokio::select! {
-        error = server.died() => Err(error.into()),
-        () = stop => Ok(()),
+    let outcome = loop {
+        tokio::select! {
+            error = server.died() => break Err(error.into()),
+            () = &mut stop => break Ok(()),
+            _ = hangup.recv() => {
+                tracing::info!("reloading");
+                server.reload();
+            }
+        }
     };
     tracing::info!("stopping");
     server.stop().await;

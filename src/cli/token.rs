@@ -1,10 +1,16 @@
 //! `lapsedb token`.
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::output::{self, Object, Output, Show};
+use super::{
+    output::{self, Object, Output, Show},
+    values,
+};
 use crate::access::{Entry, Role, TokenFile};
 
 #[derive(clap::Subcommand)]
@@ -15,12 +21,15 @@ pub enum Command {
         name: String,
         #[command(flatten)]
         file: File,
-        /// What it may do. No role implies another, and a token with none can only read /metrics
+        /// What it may do. A token with no role can only read /metrics
         #[arg(long = "role", value_name = "ROLE", value_delimiter = ',')]
         roles: Vec<Role>,
         /// Limit it to this container; may be repeated [default: all containers]
         #[arg(long = "container", value_name = "CONTAINER")]
         containers: Option<Vec<String>>,
+        /// How long it is valid, such as 12h or 90d [default: until it is revoked]
+        #[arg(long, value_name = "DURATION", value_parser = lifetime)]
+        expires_in: Option<Duration>,
     },
     /// List the tokens, without their secrets
     List(File),
@@ -40,12 +49,19 @@ pub struct File {
     tokens: PathBuf,
 }
 
+fn lifetime(text: &str) -> Result<Duration> {
+    let lifetime = values::duration(text)?;
+    ensure!(!lifetime.is_zero(), "it must be above zero; leave the flag out for a token that does not expire");
+    Ok(lifetime)
+}
+
 impl Command {
     pub fn run(self, output: Output) -> Result<()> {
         match self {
-            Self::Create { name, file, roles, containers } => {
+            Self::Create { name, file, roles, containers, expires_in } => {
                 let is_for_metrics = roles.is_empty();
-                output::lines([TokenFile(file.tokens).create(&name, roles, containers)?])?;
+                let expire_time = expires_in.map(|lifetime| SystemTime::now() + lifetime);
+                output::lines([TokenFile(file.tokens).create(&name, roles, containers, expire_time)?])?;
                 if is_for_metrics {
                     output::note("this token has no --role, so it can only read /metrics");
                 }
@@ -62,15 +78,22 @@ impl Command {
 
 impl Show for Entry {
     fn json(&self) -> String {
-        Object::default().with("name", &self.name).with("roles", &self.roles).with("containers", &self.containers).end()
+        Object::default()
+            .with("name", &self.name)
+            .with("roles", &self.roles)
+            .with("containers", &self.containers)
+            .with("expire_time", output::time(self.expire_time.map(Into::into)))
+            .end()
     }
 
     fn cells(&self) -> Vec<(&'static str, String)> {
         let roles: Vec<_> = self.roles.iter().map(Role::to_string).collect();
+        let has_expired = self.expire_time.is_some_and(|time| time < SystemTime::now());
         vec![
             ("name", self.name.clone()),
             ("roles", if roles.is_empty() { "(metrics only)".into() } else { roles.join(", ") }),
             ("containers", self.containers.as_ref().map_or_else(|| "(all)".into(), |names| names.join(", "))),
+            ("expires", if has_expired { "expired".into() } else { output::until(self.expire_time.map(Into::into)) }),
         ]
     }
 }

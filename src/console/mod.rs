@@ -1,8 +1,8 @@
-//! What is served on the HTTP address: the console's files, the API as JSON, and `/metrics`.
+//! What is served on the HTTP address: the console's files, the API as JSON, `/metrics` and the probes.
 //!
 //! The console is a client like any other. Its page calls the API through the [`bridge`], which
 //! only translates, so tokens, roles and every rule stay with the [`Service`]. The [`guard`] keeps
-//! other sites' pages away from all of it.
+//! other sites' pages away from all but the probes.
 
 mod bridge;
 mod failure;
@@ -45,7 +45,17 @@ pub fn router(service: Service, planes: Planes) -> Router {
     for &(path, content_type, text) in ASSETS.iter().chain([&PAGE]) {
         router = router.route(path, get(([(header::CONTENT_TYPE, content_type)], text)));
     }
-    router.layer(middleware::from_fn_with_state(service, guard::guard))
+    // The probes come after the guard: a load balancer sends any `Host` or none, and they tell nothing secret.
+    router
+        .layer(middleware::from_fn_with_state(service.clone(), guard::guard))
+        .route("/healthz", get(async |State::<Service>(service)| probe(service.is_alive())).with_state(service.clone()))
+        .route("/readyz", get(async |State::<Service>(service)| probe(service.is_serving())).with_state(service))
+}
+
+fn probe(passes: bool) -> Response {
+    let (status, text) =
+        if passes { (StatusCode::OK, "ok\n") } else { (StatusCode::SERVICE_UNAVAILABLE, "not serving\n") };
+    (status, [(header::CACHE_CONTROL, "no-store")], text).into_response()
 }
 
 /// Any token will do, even one with no role. It sees only the containers that it may use.

@@ -35,7 +35,7 @@ pub async fn create_container(call: Call, request: CreateContainerRequest) -> Re
 }
 
 pub async fn get_container(call: Call, request: GetContainerRequest) -> Result<GetContainerResponse> {
-    let settings = call.admin(&request.container)?.settings().await?;
+    let settings = call.monitor(&request.container)?.settings().await?;
     Ok(GetContainerResponse { container: Some(container(&settings)) })
 }
 
@@ -102,7 +102,7 @@ pub async fn remove_default_time_to_live(
 }
 
 pub async fn get_container_stats(call: Call, request: GetContainerStatsRequest) -> Result<GetContainerStatsResponse> {
-    let stats = call.admin(&request.container)?.stats().await?;
+    let stats = call.monitor(&request.container)?.stats().await?;
     Ok(GetContainerStatsResponse {
         container: Some(container(&stats.settings)),
         live_item_count: count(stats.live_item_count),
@@ -121,8 +121,9 @@ pub async fn forecast_expirations(
     call: Call,
     request: ForecastExpirationsRequest,
 ) -> Result<ForecastExpirationsResponse> {
-    let (admin, proposed) = (call.admin(&request.container)?, request.default_time_to_live.map(Ttl::new).transpose()?);
-    let forecast = admin.forecast(proposed, read_duration(request.horizon), request.bucket_count).await?;
+    let (monitor, proposed) =
+        (call.monitor(&request.container)?, request.default_time_to_live.map(Ttl::new).transpose()?);
+    let forecast = monitor.forecast(proposed, read_duration(request.horizon), request.bucket_count).await?;
     Ok(ForecastExpirationsResponse {
         start_time: Some(convert::timestamp(forecast.start)),
         bucket_width: Some(convert::duration(forecast.width)),

@@ -12,12 +12,12 @@ pub async fn create(call: Call, request: CreateIndexRequest) -> Result<CreateInd
 }
 
 pub async fn get(call: Call, request: GetIndexRequest) -> Result<GetIndexResponse> {
-    let found = call.admin(&request.container)?.index(&request.index).await?;
+    let found = call.monitor(&request.container)?.index(&request.index).await?;
     Ok(GetIndexResponse { index: Some(index(&request.container, found)) })
 }
 
 pub async fn list(call: Call, request: ListIndexesRequest) -> Result<ListIndexesResponse> {
-    let found = call.admin(&request.container)?.indexes().await?;
+    let found = call.monitor(&request.container)?.indexes().await?;
     Ok(ListIndexesResponse { indexes: found.into_iter().map(|each| index(&request.container, each)).collect() })
 }
 

@@ -26,12 +26,12 @@ pub async fn create(call: Call, request: CreateSubscriptionRequest) -> Result<Cr
 }
 
 pub async fn get(call: Call, request: GetSubscriptionRequest) -> Result<GetSubscriptionResponse> {
-    let found = call.admin(&request.container)?.subscription(&request.subscription).await?;
+    let found = call.monitor(&request.container)?.subscription(&request.subscription).await?;
     Ok(GetSubscriptionResponse { subscription: Some(subscription(&request.container, found)) })
 }
 
 pub async fn list(call: Call, request: ListSubscriptionsRequest) -> Result<ListSubscriptionsResponse> {
-    let found = call.admin(&request.container)?.subscriptions().await?;
+    let found = call.monitor(&request.container)?.subscriptions().await?;
     Ok(ListSubscriptionsResponse {
         subscriptions: found.into_iter().map(|each| subscription(&request.container, each)).collect(),
     })

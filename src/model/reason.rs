@@ -93,7 +93,7 @@ reasons! {
         UnsupportedFeature, WouldExpireItems, WouldSkipExpirations;
     Trimmed: CursorTrimmed;
     Exhausted: DiskFull, FiltersBehind, Overloaded, Throttled;
-    Unauthenticated: TokenInvalid, TokenMissing, TokenRevoked;
+    Unauthenticated: TokenExpired, TokenInvalid, TokenMissing, TokenRevoked;
     Denied: ForeignHost, ForeignOrigin, PermissionDenied;
     Unimplemented: UnknownEncoding, UnknownMethod, WrongPlane;
     Unavailable: ContainerLocked, DatabaseRefused, DatabaseUnavailable, Restoring, ShuttingDown, StorageFailed,

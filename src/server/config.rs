@@ -76,11 +76,13 @@ pub struct Config {
     pub http_listen: Option<SocketAddr>,
     /// If set, every call but health needs a token from this file.
     pub tokens: Option<PathBuf>,
+    /// In place of `tokens`, for a store in memory on a manual clock: the one token, which has every role.
+    pub test_token: Option<String>,
     /// If set, every address speaks TLS.
     pub tls: Option<TlsFiles>,
     /// Allows an address other than loopback without TLS, because a proxy provides it.
     pub plaintext: bool,
-    /// A manual clock is allowed on loopback only, since `TestClockService` can move it.
+    /// `TestClockService` can move a manual clock, so beyond loopback one is allowed only with [`Backend::Memory`].
     pub clock: Clock,
     /// Allows a start more than 30 days after the last commit, which is otherwise taken for a wrong clock.
     pub accept_clock: bool,
@@ -103,6 +105,7 @@ impl Config {
             admin_listen: None,
             http_listen: None,
             tokens: None,
+            test_token: None,
             tls: None,
             plaintext: false,
             clock: Clock::system(),
@@ -122,14 +125,21 @@ impl Config {
         if self.erase_within < SHORTEST_ERASE_WITHIN {
             return Err(Error::new(Reason::InvalidConfiguration, "--erase-within must be at least 5 seconds"));
         }
+        let (is_manual, is_throwaway) = (self.clock.manual().is_some(), matches!(self.backend, Backend::Memory));
+        if self.test_token.is_some() && !(is_manual && is_throwaway && self.tokens.is_none()) {
+            return Err(Error::new(Reason::InvalidConfiguration, "--test-token needs --test-clock, and no --tokens"));
+        }
         let addresses = [Some(self.listen), self.admin_listen, self.http_listen];
         let Some(exposed) = addresses.into_iter().flatten().find(|address| !address.ip().to_canonical().is_loopback())
         else {
             return Ok(());
         };
-        let need = if self.clock.manual().is_some() {
-            "the real clock: a test clock is for loopback only"
-        } else if self.tokens.is_none() {
+        let is_open = self.tokens.is_none() && self.test_token.is_none();
+        let need = if is_manual && !is_throwaway {
+            "the real clock, or a store in memory: a test clock could expire stored data"
+        } else if is_manual && is_open {
+            "--test-token, or --tokens"
+        } else if is_open {
             "--tokens; make a file of them with `lapsedb token create`"
         } else if self.tls.is_none() && !self.plaintext {
             "--tls-cert and --tls-key, or --plaintext if a proxy provides TLS"
@@ -179,7 +189,28 @@ mod tests {
             config.plaintext = true;
             assert!(config.check().is_ok());
             config.clock = ManualClock::default().into();
+            assert!(config.check().is_ok());
+            config.backend = Backend::Directory("data".into());
             assert!(config.check().unwrap_err().to_string().contains("test clock"));
+        }
+    }
+
+    #[test]
+    fn a_test_token_opens_only_a_throwaway_store_to_the_network() {
+        let refusal = |config: &Config| config.check().unwrap_err().to_string();
+        let mut config = Config::for_test(&ManualClock::default());
+        config.listen = "0.0.0.0:1".parse().unwrap();
+        assert!(refusal(&config).contains("--test-token"));
+        config.test_token = Some("a secret".into());
+        assert!(refusal(&config).contains("--plaintext"));
+        config.plaintext = true;
+        assert!(config.check().is_ok());
+        for wrong in [
+            Config { clock: Clock::system(), ..config.clone() },
+            Config { backend: Backend::Directory("data".into()), ..config.clone() },
+            Config { tokens: Some("tokens".into()), ..config },
+        ] {
+            assert!(refusal(&wrong).contains("--test-token needs --test-clock"));
         }
     }
 

@@ -12,11 +12,10 @@ use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
 };
-use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::body::Body;
 
-use super::{gather::Gathering, greeting::Greeting};
+use super::{gather::Gathering, greeting::Greeting, reload::Tls};
 use crate::{
     model::{Error, Reason, Result},
     service::{Connection, Service},
@@ -38,7 +37,7 @@ const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// What all of a server's addresses share.
 #[derive(Clone)]
 pub struct Shared {
-    pub tls: Option<TlsAcceptor>,
+    pub tls: Option<Tls>,
     pub service: Service,
     pub connections: Arc<Semaphore>,
     pub tasks: TaskTracker,
@@ -95,7 +94,7 @@ impl Shared {
             let _slot = slot;
             match &shared.tls {
                 None => shared.converse(socket, handler, close).await,
-                Some(tls) => match tokio::time::timeout(PATIENCE, tls.accept(socket)).await {
+                Some(tls) => match tokio::time::timeout(PATIENCE, tls.acceptor().accept(socket)).await {
                     Ok(Ok(socket)) => shared.converse(socket, handler, close).await,
                     Ok(Err(error)) => tracing::debug!(%error, "a TLS handshake failed"),
                     Err(_) => tracing::debug!("a TLS handshake timed out"),

@@ -4,6 +4,7 @@ mod config;
 mod gather;
 mod greeting;
 mod listener;
+mod reload;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -13,7 +14,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::body::Body;
 
 pub use self::config::{Backend, Config};
-use self::listener::Handler;
+use self::{listener::Handler, reload::Reloader};
 use crate::{
     access::Tokens,
     console,
@@ -34,6 +35,7 @@ const LONGEST_CLOSE: Duration = Duration::from_secs(2);
 pub struct Server {
     store: Store,
     shared: listener::Shared,
+    reloader: Reloader,
     address: SocketAddr,
     admin_address: Option<SocketAddr>,
     http_address: Option<SocketAddr>,
@@ -44,8 +46,13 @@ impl Server {
     pub async fn start(config: Config) -> Result<Self> {
         config.check()?;
         let push_allow = AllowList::new(&config.push_allow)?;
-        let tokens = Tokens::load(config.tokens.clone())?;
-        let tls = config.tls.as_ref().map(|files| files.server_config()).transpose()?;
+        let reloader = Reloader::default();
+        let tokens = match (config.tokens.clone(), &config.test_token) {
+            (Some(path), _) => reloader.tokens(path)?,
+            (None, Some(token)) => Tokens::for_test(token)?,
+            (None, None) => Tokens::load(None)?,
+        };
+        let tls = config.tls.clone().map(|files| reloader.tls(files)).transpose()?;
         let bind = async |address: Option<SocketAddr>| match address {
             Some(address) => listener::bind(address).await.map(Some),
             None => Ok(None),
@@ -62,9 +69,9 @@ impl Server {
         let store = store.map_err(|_| Error::internal("opening the store panicked"))??;
 
         let stopping = CancellationToken::new();
-        let service = Service::new(store.clone(), tokens.clone(), stopping.clone());
+        let service = Service::new(store.clone(), tokens, stopping.clone());
         let shared = listener::Shared {
-            tls: tls.map(Into::into),
+            tls,
             service: service.clone(),
             connections: Arc::new(Semaphore::new(connection_limit(if push_allow.is_empty() {
                 0
@@ -75,7 +82,7 @@ impl Server {
             stopping,
             stopped: CancellationToken::new(),
         };
-        let mut server = Self { store, shared, address, admin_address, http_address: None };
+        let mut server = Self { store, shared, reloader, address, admin_address, http_address: None };
         let shared = &server.shared;
         let http;
         (http, server.http_address) = bind(config.http_listen).await?.unzip();
@@ -86,7 +93,6 @@ impl Server {
         if let Some(http) = http {
             shared.serve(http, console::router(service.clone(), config.console_planes()));
         }
-        shared.tasks.spawn(shared.stopping.clone().run_until_cancelled_owned(tokens.keep_fresh()));
         shared.serve(main, Grpc::new(service.clone(), if admin.is_some() { Planes::Data } else { Planes::Both })?);
         if let Some(admin) = admin {
             shared.serve(admin, Grpc::new(service, Planes::Control)?);
@@ -112,6 +118,12 @@ impl Server {
     /// The URL of [`Self::address`], as a client's `connect` takes it.
     pub fn endpoint(&self) -> String {
         format!("{}://{}", if self.shared.tls.is_some() { "https" } else { "http" }, self.address)
+    }
+
+    /// Has the tokens and the TLS files read again at once, and the outcome logged. A change is also
+    /// taken up without this, within a second. A file that cannot be used leaves the last one in force.
+    pub fn reload(&self) {
+        self.reloader.reload();
     }
 
     /// Waits until the store can do no more work, which only a bug can bring about.

@@ -1,28 +1,33 @@
 //! The control plane: containers and their TTL.
 
-use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{ops::Deref, sync::Arc, time::Duration};
 
-use super::{audit, call::Call};
+use super::{
+    audit,
+    call::Call,
+    monitor::{Monitor, SETTING_RANGE},
+};
 use crate::{
     access::Role,
     model::{
-        ChangeFeed, Error, IndexDefinition, Name, NewContainer, Reason, Result, Schema, Settings, SettingsUpdate,
-        Throughput, Timestamp, Ttl, checked_duration, limits,
+        ChangeFeed, Error, IndexDefinition, NewContainer, Reason, Result, Schema, Settings, SettingsUpdate, Throughput,
+        Timestamp, Ttl, checked_duration, limits,
     },
-    store::{Admin, Forecast, Stats},
+    store::Admin,
 };
 
-pub(super) const SETTING_RANGE: RangeInclusive<Duration> = Duration::from_secs(1)..=limits::DURATION;
-const DEFAULT_HORIZON: Duration = Duration::from_secs(24 * 60 * 60);
-const DEFAULT_BUCKETS: u32 = 48;
-const BUCKETS: u32 = 500;
 /// The end of the year 9000: with the longest TTL on top, a deadline still fits a protobuf timestamp.
 const LATEST_TEST_TIME: Duration = Duration::from_secs(221_876_928_000);
 
-/// A call that may manage one container.
-pub struct Administrator {
-    pub(super) call: Call,
-    pub(super) name: Name,
+/// A call that may manage one container, and so may also look at it.
+pub struct Administrator(pub(super) Monitor);
+
+impl Deref for Administrator {
+    type Target = Monitor;
+
+    fn deref(&self) -> &Monitor {
+        &self.0
+    }
 }
 
 /// The settings that an update can change, not yet checked. `None` leaves one as it is.
@@ -58,7 +63,7 @@ impl ContainerOptions {
 
 impl Call {
     pub fn admin(self, container: &str) -> Result<Administrator> {
-        Ok(Administrator { name: self.admit(Role::Admin, container)?, call: self })
+        Ok(Administrator(Monitor { name: self.admit(Role::Admin, container)?, call: self }))
     }
 
     /// Moves a test clock, and returns the new time.
@@ -93,10 +98,6 @@ impl Administrator {
         self.change(Admin::Create(container), None).await
     }
 
-    pub async fn settings(&self) -> Result<Arc<Settings>> {
-        self.call.store.settings(&self.name).await
-    }
-
     pub async fn update(&self, options: ContainerOptions, etag: Option<String>) -> Result<Arc<Settings>> {
         self.change(Admin::Update(options.check()?), etag).await
     }
@@ -124,31 +125,6 @@ impl Administrator {
             return Ok((settings, Some(count)));
         }
         Ok((self.change(Admin::SetDefaultTtl { default, force }, etag).await?, None))
-    }
-
-    pub async fn stats(&self) -> Result<Stats> {
-        self.call.store.stats(&self.name).await
-    }
-
-    /// A `bucket_count` of zero stands for the default.
-    pub async fn forecast(
-        &self,
-        proposed: Option<Ttl>,
-        horizon: Option<Duration>,
-        bucket_count: i32,
-    ) -> Result<Forecast> {
-        let horizon = checked_duration("horizon", horizon, SETTING_RANGE)?.unwrap_or(DEFAULT_HORIZON);
-        let buckets = match u32::try_from(bucket_count) {
-            Ok(0) => DEFAULT_BUCKETS,
-            Ok(buckets @ ..=BUCKETS) => buckets,
-            _ => {
-                return Err(Error::new(
-                    Reason::InvalidBucketCount,
-                    format!("bucket_count must be from 1 to {BUCKETS}"),
-                ));
-            }
-        };
-        self.call.store.forecast(&self.name, proposed, horizon, buckets).await
     }
 
     pub(super) async fn change(&self, change: Admin, etag: Option<String>) -> Result<Arc<Settings>> {

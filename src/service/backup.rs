@@ -24,7 +24,7 @@ pub struct BackupPiece {
 
 impl Call {
     pub async fn backup(self) -> Result<impl Stream<Item = Result<BackupPiece>>> {
-        self.caller.require(Role::Admin).and_then(|()| self.caller.require_unscoped())?;
+        self.caller.require(Role::Backup).and_then(|()| self.caller.require_unscoped())?;
         let backup = self.store.backup().await?;
         audit::backup_started(&self.caller);
         let (sender, receiver) = mpsc::channel(1);

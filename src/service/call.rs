@@ -94,6 +94,16 @@ impl Service {
         self.0.outbox.connection(close)
     }
 
+    /// Whether the store can still work, now or once its disk or database is back.
+    pub fn is_alive(&self) -> bool {
+        *self.0.store.health().borrow() != Health::Dead
+    }
+
+    /// Whether commits can succeed.
+    pub fn is_serving(&self) -> bool {
+        *self.0.store.health().borrow() == Health::Serving && !self.0.stopping.is_cancelled()
+    }
+
     /// The metrics that a caller may see, in the OpenMetrics text format.
     pub async fn metrics(&self, caller: &Caller) -> String {
         self.0.metrics.render(&self.0.store, caller).await
@@ -139,7 +149,7 @@ impl Call {
 
     /// Whether commits can succeed. This needs no role.
     pub fn is_serving(&self) -> bool {
-        *self.store.health().borrow() == Health::Serving && !self.service.0.stopping.is_cancelled()
+        self.service.is_serving()
     }
 
     /// [`Self::is_serving`] now and after each change. It fails once the server is stopping.
@@ -202,7 +212,7 @@ impl Call {
         Ok(())
     }
 
-    /// Does work that may take long, unless the server stops or the caller's token is revoked.
+    /// Does work that may take long, unless the server stops or the caller's token is revoked or expires.
     pub(super) async fn until_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;

@@ -8,6 +8,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{
     admin::{Administrator, ContainerOptions},
     call::Call,
+    monitor::Monitor,
     paging::{Listing, PageRequest},
 };
 use crate::{
@@ -34,7 +35,7 @@ pub struct DatabaseAdministrator {
 impl Call {
     /// A page of the containers that the caller may use, and the token of the next.
     pub async fn list_containers(&self, page: PageRequest) -> Result<(Vec<Arc<Settings>>, String)> {
-        self.caller.require(Role::Admin)?;
+        self.caller.require(Role::Monitor)?;
         let (size, listing) = (page.size()?, Listing::new([&b"containers"[..]]));
         let after = listing.position(&page.token)?.map(|name| Name::container(&String::from_utf8_lossy(&name)));
         // A token holds a name, so it must be one that the caller may see: the page is cut after the filter.
@@ -47,7 +48,7 @@ impl Call {
 
     /// A page of the databases that the caller may see, and the token of the next.
     pub async fn list_databases(&self, page: PageRequest) -> Result<(Vec<Database>, String)> {
-        self.caller.require(Role::Admin)?;
+        self.caller.require(Role::Monitor)?;
         let (size, listing) = (page.size()?, Listing::new([&b"databases"[..]]));
         let (after, mut databases) = (listing.position(&page.token)?.unwrap_or_default(), self.databases().await?);
         databases.retain(|database| database.name.as_bytes() > &after[..]);
@@ -59,7 +60,7 @@ impl Call {
     pub fn database_admin(self, database: &str) -> Result<DatabaseAdministrator> {
         self.caller.require(Role::Admin).and_then(|()| self.caller.require_unscoped())?;
         let name = Name::new("database", database)?;
-        Ok(DatabaseAdministrator { record: Administrator { name: name.record(), call: self }, name })
+        Ok(DatabaseAdministrator { record: Administrator(Monitor { name: name.record(), call: self }), name })
     }
 
     /// By name. A caller that is limited to some containers sees only their databases, and the default.
@@ -141,7 +142,7 @@ impl DatabaseAdministrator {
         }
         let names = containers.iter().map(|settings| settings.name.container.clone());
         for name in names.chain([self.name.record()]).collect::<Vec<_>>() {
-            match (Administrator { call: call.clone(), name }).delete(true, None).await {
+            match Administrator(Monitor { call: call.clone(), name }).delete(true, None).await {
                 Err(error) if error.is(Reason::ContainerNotFound) => {}
                 outcome => outcome?,
             }

@@ -12,18 +12,6 @@ impl Administrator {
         self.change(Admin::CreateIndex(definition.clone()), None).await?.find_index(&definition.name).cloned()
     }
 
-    pub async fn index(&self, index: &str) -> Result<SecondaryIndex> {
-        let name = Name::new("index", index)?;
-        self.call.store.settings(&self.name).await?.find_index(&name).cloned()
-    }
-
-    /// All of the container's indexes by name.
-    pub async fn indexes(&self) -> Result<Vec<SecondaryIndex>> {
-        let mut indexes: Vec<_> = self.call.store.settings(&self.name).await?.live_indexes().cloned().collect();
-        indexes.sort_by(|one, other| one.definition.name.cmp(&other.definition.name));
-        Ok(indexes)
-    }
-
     pub async fn delete_index(&self, index: &str) -> Result<()> {
         self.change(Admin::DeleteIndex(Name::new("index", index)?), None).await.map(drop)
     }

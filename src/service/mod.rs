@@ -16,6 +16,7 @@ mod indexes;
 mod items;
 mod memory;
 mod metrics;
+mod monitor;
 mod outbox;
 mod paging;
 mod serve;

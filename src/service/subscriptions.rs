@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use super::{
-    admin::{Administrator, SETTING_RANGE},
-    audit,
-    expirations::StartOptions,
-};
+use super::{admin::Administrator, audit, expirations::StartOptions, monitor::SETTING_RANGE};
 use crate::{
     access::Role,
     model::{
@@ -95,17 +91,6 @@ impl Administrator {
 
     pub async fn unsubscribe(&self, subscription: &str, force: bool) -> Result<()> {
         self.change(Admin::Unsubscribe { name: Name::new("subscription", subscription)?, force }, None).await.map(drop)
-    }
-
-    /// All of the container's subscriptions by name.
-    pub async fn subscriptions(&self) -> Result<Vec<SubscriptionStats>> {
-        self.call.store.subscriptions(&self.name, None).await
-    }
-
-    pub async fn subscription(&self, subscription: &str) -> Result<SubscriptionStats> {
-        let mut found =
-            self.call.store.subscriptions(&self.name, Some(Name::new("subscription", subscription)?)).await?;
-        found.pop().ok_or_else(|| Error::internal("a subscription was found and not listed"))
     }
 
     async fn change_subscription(&self, name: &Name, change: Admin) -> Result<SubscriptionStats> {

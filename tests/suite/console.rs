@@ -293,3 +293,14 @@ async fn tokens_and_roles_apply_as_to_any_client() {
     let metrics = console.send(Request::get("/metrics").header("authorization", "Bearer read"), "").await.text().await;
     assert!(metrics.contains("ListItems"), "{metrics}");
 }
+
+#[tokio::test]
+async fn the_probes_need_no_token_and_take_any_host() {
+    for roles in [&[][..], &["admin"]] {
+        let console = Console::with_tokens(roles).await;
+        for path in ["/healthz", "/readyz"] {
+            assert_eq!(console.send(Request::get(path).header("host", "10.0.0.7:8051"), "").await.text().await, "ok\n");
+            assert_eq!(console.send(Request::head(path), "").await.status, 200);
+        }
+    }
+}

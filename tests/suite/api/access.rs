@@ -14,7 +14,9 @@ use tower::ServiceExt;
 
 use super::*;
 
-const ROLES: [&str; 4] = ["read", "write", "subscribe", "admin"];
+pub const ROLES: [&str; 6] = ["read", "write", "subscribe", "admin", "backup", "monitor"];
+/// The roles whose calls an admin may make.
+const OF_ADMIN: [&str; 3] = ["admin", "backup", "monitor"];
 
 /// A line of a tokens file, for a token whose secret is its name.
 pub fn entry(name: &str, roles: &[&str], container: Option<&str>) -> String {
@@ -36,7 +38,9 @@ pub async fn guarded(entries: &str) -> (Node, PathBuf, TempDir) {
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("tokens");
     fs::write(&path, entry("root", &ROLES, None) + entries).unwrap();
-    let node = Node::start_with(|config| config.tokens = Some(path.clone())).await;
+    let node =
+        Node::start_with(|config| (config.tokens, config.push_allow) = (Some(path.clone()), vec!["127.0.0.1".into()]))
+            .await;
     let create = CreateContainerRequest { container: node.name(), default_time_to_live: Some(1), ..Default::default() };
     node.admin().create_container(signed("root", create)).await.unwrap();
     (node, path, directory)
@@ -82,7 +86,10 @@ fn methods() -> Vec<MethodDescriptor> {
 #[tokio::test]
 async fn every_method_in_the_descriptors_needs_its_role_and_its_container() {
     let entries = ROLES.map(|role| {
-        let others: Vec<_> = ROLES.into_iter().filter(|other| *other != role).collect();
+        let others: Vec<_> = ROLES
+            .into_iter()
+            .filter(|other| *other != role && !(*other == "admin" && OF_ADMIN.contains(&role)))
+            .collect();
         entry(role, &[role], None) + &entry(&format!("not-{role}"), &others, None)
     });
     let scoped = entry("elsewhere", &ROLES, Some("c")) + &entry("here", &ROLES, Some("absent"));
@@ -95,12 +102,15 @@ async fn every_method_in_the_descriptors_needs_its_role_and_its_container() {
             "ItemService" if ["GetItem", "GetItems", "ListItems", "QueryItems"].contains(&name) => "read",
             "ItemService" => "write",
             "ExpirationService" => "subscribe",
+            "AdminService" if name == "Backup" => "backup",
+            "AdminService" if ["Get", "List", "Forecast"].iter().any(|verb| name.starts_with(verb)) => "monitor",
             _ => "admin",
         };
         let allowed = |code| ![Code::Unauthenticated, Code::PermissionDenied, Code::Unimplemented].contains(&code);
         assert_eq!([code(None).await, code(Some("unknown")).await], [Code::Unauthenticated; 2], "{name}");
         assert_eq!(code(Some(&format!("not-{role}"))).await, Code::PermissionDenied, "{name}");
         assert!(allowed(code(Some(role)).await), "{name}");
+        assert_eq!(allowed(code(Some("admin")).await), OF_ADMIN.contains(&role), "{name}");
         assert_eq!(
             allowed(code(Some("elsewhere")).await),
             ["ListContainers", "ListDatabases"].contains(&name),

@@ -27,6 +27,7 @@ mod seek;
 mod shards;
 mod subscriptions;
 mod tls;
+mod tokens;
 mod ttl;
 mod watch;
 mod worker;

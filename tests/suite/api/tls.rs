@@ -37,12 +37,20 @@ impl Authority {
 }
 
 async fn reaches(node: &Node, trusted: &Authority, issuer: Option<&Authority>) -> bool {
+    answers(&connect(node.server.endpoint(), trusted, issuer)).await
+}
+
+async fn answers(client: &Client) -> bool {
+    client.admin().list_containers(ListContainersRequest::default()).await.is_ok()
+}
+
+fn connect(endpoint: String, trusted: &Authority, issuer: Option<&Authority>) -> Client {
     let mut tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(trusted.0.pem()));
     if let Some((certificate, key)) = issuer.map(Authority::issue) {
         tls = tls.identity(Identity::from_pem(certificate, key));
     }
-    let channel = Channel::from_shared(node.server.endpoint()).unwrap().tls_config(tls).unwrap().connect_lazy();
-    Client { channel, container: String::new() }.admin().list_containers(ListContainersRequest::default()).await.is_ok()
+    let channel = Channel::from_shared(endpoint).unwrap().tls_config(tls).unwrap().connect_lazy();
+    Client { channel, container: String::new() }
 }
 
 #[tokio::test]
@@ -62,6 +70,54 @@ async fn a_client_authority_admits_only_its_own_certificates() {
     assert!(reaches(&node, &authority, Some(&authority)).await);
     assert!(!reaches(&node, &authority, None).await);
     assert!(!reaches(&node, &authority, Some(&Authority::new())).await);
+}
+
+#[tokio::test]
+async fn renewed_files_serve_new_connections_and_open_ones_go_on() {
+    let (directory, old, new) = (TempDir::new().unwrap(), Authority::new(), Authority::new());
+    // As Kubernetes mounts a secret: the paths lead through a link, which is swapped.
+    let link = directory.path().join("current");
+    let mount = |name: &str, authority: &Authority| {
+        let (folder, draft) = (directory.path().join(name), directory.path().join("draft"));
+        fs::create_dir(&folder).unwrap();
+        authority.files(&folder, true);
+        std::os::unix::fs::symlink(folder, &draft).and_then(|()| fs::rename(draft, &link)).unwrap();
+    };
+    mount("old", &old);
+    let node = Node::start_with(|config| config.tls = Some(old.files(&link, true))).await;
+    let open = connect(node.server.endpoint(), &old, Some(&old));
+    assert!(answers(&open).await);
+
+    mount("new", &new);
+    eventually("the new certificate", async || reaches(&node, &new, Some(&new)).await.then_some(())).await;
+    assert!(!reaches(&node, &old, Some(&new)).await && !reaches(&node, &new, Some(&old)).await);
+    assert!(answers(&open).await);
+}
+
+#[tokio::test]
+async fn a_bad_file_keeps_the_last_certificate_and_is_logged() {
+    let (directory, old, new) = (TempDir::new().unwrap(), Authority::new(), Authority::new());
+    let TlsFiles { certificate, key, .. } = old.files(directory.path(), false);
+    let mut server = Process::spawn(
+        Process::command().arg("--test-clock").arg("--tls-cert").arg(&certificate).arg("--tls-key").arg(&key),
+    );
+    let endpoint = format!("https://{}", server.address("grpc").await);
+    let is_trusted_by = async |authority| answers(&connect(endpoint.clone(), authority, None)).await;
+    let (new_certificate, new_key) = new.issue();
+    for (text, why) in
+        [(Some(&*new_certificate), "it is not the key of"), (Some(""), "no PEM certificate"), (None, "No such file")]
+    {
+        text.map_or_else(|| fs::remove_file(&certificate), |text| fs::write(&certificate, text)).unwrap();
+        let says_so = |line: &str| line.contains(why) && line.contains("stay in force");
+        eventually(why, async || server.log().lines().any(says_so).then_some(())).await;
+        assert!(is_trusted_by(&old).await);
+    }
+
+    // As editors on Windows save them.
+    fs::write(&certificate, format!("\u{feff}{}", new_certificate.replace('\n', "\r\n"))).unwrap();
+    fs::write(&key, format!("\u{feff}{new_key}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>())
+        .unwrap();
+    eventually("the new certificate", async || is_trusted_by(&new).await.then_some(())).await;
 }
 
 #[tokio::test]

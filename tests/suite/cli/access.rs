@@ -41,6 +41,23 @@ async fn tokens_are_created_used_listed_and_revoked() {
 }
 
 #[tokio::test]
+async fn a_token_can_be_made_to_expire() {
+    let shell = Shell::new("");
+    let in_a_day = || std::time::SystemTime::now() + std::time::Duration::from_secs(86_400);
+    let earliest = in_a_day();
+    shell.run("token create nightly --tokens tokens --role backup,monitor --expires-in 1d").await.ok();
+    shell.run("token create lasting --tokens tokens").await.ok();
+    shell.run("token create void --tokens tokens --expires-in 0").await.fails(2, "above zero");
+    let times = shell.run("token list --tokens tokens").await.column("expire_time");
+    let time: prost_types::Timestamp = times[0].as_str().unwrap().parse().unwrap();
+    assert!(
+        (earliest..=in_a_day()).contains(&std::time::SystemTime::try_from(time).unwrap())
+            && times[1..] == [json!(null)],
+        "{times:?}"
+    );
+}
+
+#[tokio::test]
 async fn a_token_is_never_shown() {
     let (_node, shell) = with_default(None).await;
     for (words, token, code) in [

@@ -78,3 +78,15 @@ async fn a_health_watch_sends_the_status_at_once_and_then_only_its_changes() {
         assert_eq!(next().await, None, "the disk failed first: {disk_fails}");
     }
 }
+
+#[tokio::test]
+async fn a_server_whose_disk_has_failed_is_alive_and_not_ready() {
+    let directory = TempDir::new().unwrap();
+    let (mut server, client) = Process::start(&mut Process::on(directory.path())).await;
+    let http = server.address("http").await;
+    let probes = async || [fetch(&http, "GET /healthz", "").await.0, fetch(&http, "GET /readyz", "").await.0];
+    client.create_container(None).await;
+    assert_eq!(probes().await, [200, 200]);
+    fail_disk(&server, &client).await;
+    eventually("it not to be ready", async || (probes().await == [200, 503]).then_some(())).await;
+}

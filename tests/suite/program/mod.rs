@@ -14,6 +14,7 @@ mod fixtures;
 mod kill;
 mod lanes;
 mod overload;
+mod reload;
 mod serve;
 #[cfg(target_os = "linux")]
 mod slow_disk;

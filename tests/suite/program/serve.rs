@@ -131,3 +131,29 @@ async fn the_test_clock_never_touches_a_real_store() {
 async fn a_misspelt_log_level_does_not_silence_the_log() {
     assert!(refusal(Process::command().args(["--test-clock", "--log", "warning"])).await.contains("not \"warning\""));
 }
+
+#[tokio::test]
+async fn a_test_token_guards_a_test_server_and_no_other() {
+    const TOKEN: &str = "sixteen-letters!";
+    let (server, client) =
+        Process::start(Process::command().env("LAPSEDB_TEST_CLOCK", "true").env("LAPSEDB_TEST_TOKEN", TOKEN)).await;
+    let mut clock = TestClockServiceClient::new(client.channel.clone());
+    let mut request = tonic::Request::new(AdvanceTimeRequest { duration: seconds(1) });
+    refused(clock.advance_time(*request.get_ref()).await, Code::Unauthenticated, "TOKEN_MISSING");
+    request.metadata_mut().insert("authorization", format!("Bearer {TOKEN}").parse().unwrap());
+    clock.advance_time(request).await.unwrap();
+    assert!(!server.log().contains(TOKEN));
+
+    let directory = TempDir::new().unwrap();
+    assert!(
+        refusal(Process::on(directory.path()).env("LAPSEDB_TEST_TOKEN", TOKEN)).await.contains("needs --test-clock")
+    );
+    // A CI system gives an empty value for a secret that is not set.
+    for weak in ["", "short", "sixteen letters!"] {
+        assert!(
+            refusal(Process::command().arg("--test-clock").env("LAPSEDB_TEST_TOKEN", weak))
+                .await
+                .contains("at least 16")
+        );
+    }
+}
