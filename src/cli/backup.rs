@@ -1,8 +1,8 @@
-//! `lapsedb backup` and `lapsedb restore`.
+//! `lapsedb backup`, and what it shares with `lapsedb restore`.
 
 use std::{
     fs::File,
-    io::{BufReader, Read, Seek},
+    io::{self, BufReader, IsTerminal, Read, Seek, Write},
     path::PathBuf,
     time::SystemTime,
 };
@@ -14,139 +14,109 @@ use super::{
     draft::{Draft, unless_interrupted},
     exit::Exit,
     output::{BYTES, COUNT, Object, Output, counted, note, progress},
-    serve::Location,
 };
 use crate::{
-    Config,
-    clock::Clock,
-    migrate::Purpose,
     model::{ItemKey, Name, quote},
     proto::BackupRequest,
-    store::restore::{self, Contents, Options},
+    store::restore::{self, Contents},
 };
 
+const NOT_SAVED: &str = "the backup was not saved";
+
 #[derive(clap::Args)]
-pub struct Backup {
-    /// The file to make
+pub struct Arguments {
+    /// The file to make, or - for standard output
     file: PathBuf,
+    /// Save only this container
+    #[arg(long, value_parser = Name::container)]
+    container: Option<Name>,
     /// Replace the file if it exists
     #[arg(long)]
     force: bool,
 }
 
-#[derive(clap::Args)]
-pub struct Restore {
-    /// A file that `lapsedb backup` made
-    file: PathBuf,
-    #[command(flatten)]
-    location: Location,
-    /// Let the items that have come due since the backup expire
-    #[arg(long)]
-    force: bool,
-    /// Turn every container's TTL off as of the backup's time, which keeps those items, unless they have an absolute deadline
-    #[arg(long)]
-    ttl_off: bool,
-    /// Go ahead even if the clock is more than 30 days past the backup
-    #[arg(long)]
-    accept_clock: bool,
-    /// If the backup's time is ahead of the clock, move it back, so that each item keeps the life it had left
-    #[arg(long)]
-    shed_lead: bool,
-    /// Only check the file, and say what it holds
-    #[arg(long)]
-    dry_run: bool,
-}
-
-impl Backup {
+impl Arguments {
     pub async fn run(self, connection: &Connection, output: Output) -> Result<()> {
-        if self.file.as_os_str() == "-" {
-            return Err(Exit::Invalid.because("a backup is read back to check it, so it needs a file and not a pipe"));
+        if self.file.as_os_str() != "-" {
+            return summarize(output, "Saved", unless_interrupted(self.save(connection)).await?);
         }
-        let contents = unless_interrupted(self.save(connection)).await?;
-        summarize(output, "Saved", contents)
+        if io::stdout().is_terminal() {
+            return Err(Exit::Invalid.because("a backup is not text; send it to a pipe or a file"));
+        }
+        note(&sentence("Wrote", self.stream(connection).await?));
+        Ok(())
     }
 
     async fn save(&self, connection: &Connection) -> Result<Contents> {
         let mut draft = Draft::new(&self.file, self.force)?;
-        let mut pieces = call!(connection.admin.backup(BackupRequest {}))?;
+        self.receive(connection, |data| draft.write(data)).await?;
+        let file = draft.read()?;
+        let checked = tokio::task::spawn_blocking(move || inspect(from_the_start("Checking", &file)?, None));
+        let contents = self.check_scope(checked.await?).context(NOT_SAVED)?;
+        draft.finish()?;
+        Ok(contents)
+    }
+
+    /// A pipe cannot be read back, so a copy is checked on the way. A reader that leaves early has no backup,
+    /// so here that is a failure.
+    async fn stream(&self, connection: &Connection) -> Result<Contents> {
+        let (reader, mut copy) = io::pipe()?;
+        let checked = tokio::task::spawn_blocking(move || inspect(BufReader::new(reader), None));
+        let write = move |data: &[u8]| {
+            // This fails only once the check has, which is reported below.
+            let _ = copy.write_all(data);
+            let mut stdout = io::stdout().lock();
+            stdout
+                .write_all(data)
+                .and_then(|()| stdout.flush())
+                .context("the backup is incomplete: standard output cannot be written")
+        };
+        self.receive(connection, write).await?;
+        self.check_scope(checked.await?).context(NOT_SAVED)
+    }
+
+    async fn receive(&self, connection: &Connection, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let request = BackupRequest { container: self.container.as_deref().unwrap_or_default().to_owned() };
+        let mut pieces = call!(connection.admin.backup(request))?;
         let bar = progress("Saving", COUNT, Some(0))?;
-        while let Some(piece) = pieces.message().await.context("the backup was not saved")? {
-            draft.write(&piece.data)?;
+        while let Some(piece) = pieces.message().await.context(NOT_SAVED)? {
+            write(&piece.data)?;
             bar.set_length(piece.total_record_count.unsigned_abs());
             bar.set_position(piece.record_count.unsigned_abs());
         }
-        drop(bar);
-        let file = draft.read()?;
-        let contents =
-            tokio::task::spawn_blocking(move || inspect(&file)).await?.context("the backup was not saved")?;
-        draft.finish()?;
+        Ok(())
+    }
+
+    /// A server that does not know the field sends everything.
+    fn check_scope(&self, contents: Result<Contents>) -> Result<Contents> {
+        let contents = contents?;
+        anyhow::ensure!(
+            self.container.is_none() || contents.container_count == 1,
+            "the server ignored --container; upgrade it"
+        );
         Ok(contents)
     }
 }
 
-impl Restore {
-    /// It blocks.
-    pub fn run(self, output: Output) -> Result<()> {
-        let file = File::open(&self.file).with_context(|| format!("{:?} cannot be read", self.file))?;
-        let contents = inspect(&file)?;
-        if self.dry_run {
-            return summarize(output, "The backup is sound, and holds", contents);
-        }
-        let (clock, options) = (
-            Clock::system(),
-            Options { ttl_off: self.ttl_off, accept_clock: self.accept_clock, shed_lead: self.shed_lead },
-        );
-        // By this machine's clock, before anything is made. A database's own clock is checked once it is open.
-        options.check_clock(&clock, contents.time)?;
-        if contents.due_count > 0 && !self.force && !self.ttl_off {
-            return Err(Exit::Refused.because(format!(
-                "{} would expire at once, having come due since the backup of {}; pass --force to allow that, \
-                 or --ttl-off to turn every container's TTL off as of the backup",
-                counted(contents.due_count, "item"),
-                time(contents),
-            )));
-        }
-        if contents.absolute_due_count > 0 && !self.force {
-            return Err(Exit::Refused.because(format!(
-                "{} would expire at once even with TTL off, having passed an absolute deadline since the backup of {}; \
-                 pass --force too to allow that",
-                counted(contents.absolute_due_count, "item"),
-                time(contents),
-            )));
-        }
-        let Config { backend, erase_within, postgres_connections, .. } = Config::new(self.location.backend());
-        let storage = backend.open(&clock, Purpose::Restore, erase_within, postgres_connections)?;
-        restore::restore(&*storage, &clock, from_the_start("Restoring", &file)?, options)?;
-        summarize(
-            output,
-            "Restored",
-            Contents {
-                due_count: if self.ttl_off { contents.absolute_due_count } else { contents.due_count },
-                ..contents
-            },
-        )
-    }
-}
-
-fn inspect(file: &File) -> Result<Contents> {
+pub fn inspect(input: impl Read, only: Option<&Name>) -> Result<Contents> {
     let damaged = |container: &Name, key: &ItemKey| {
         let (id, container) = (quote(key.id()), quote(container));
         note(&format!("the item {id} in the container {container} is damaged, so the backup lacks its JSON"));
     };
-    Ok(restore::inspect(from_the_start("Checking", file)?, SystemTime::now().into(), damaged)?)
+    Ok(restore::inspect(input, only, SystemTime::now().into(), damaged)?)
 }
 
-fn from_the_start(doing: &'static str, mut file: &File) -> Result<impl Read> {
-    file.rewind().context("a backup is read twice, so it must be a file and not a pipe")?;
+pub fn from_the_start(doing: &'static str, mut file: &File) -> Result<impl Read> {
+    file.rewind()?;
     Ok(BufReader::new(progress(doing, BYTES, Some(file.metadata()?.len()))?.wrap_read(file)))
 }
 
-fn time(contents: Contents) -> String {
+pub fn time(contents: Contents) -> String {
     let nanos = contents.time.0.rem_euclid(1000) as i32 * 1_000_000;
     prost_types::Timestamp { seconds: contents.time.epoch_seconds(), nanos }.to_string()
 }
 
-fn summarize(output: Output, verb: &str, contents: Contents) -> Result<()> {
+fn sentence(verb: &str, contents: Contents) -> String {
     let Contents { container_count, item_count, event_count, due_count, damaged_count, .. } = contents;
     let mut sentence = format!(
         "{verb} {}, {} and {}, as of {}.",
@@ -161,6 +131,11 @@ fn summarize(output: Output, verb: &str, contents: Contents) -> Result<()> {
     if damaged_count > 0 {
         sentence += &format!(" Damaged: {}.", counted(damaged_count, "item"));
     }
+    sentence
+}
+
+pub fn summarize(output: Output, verb: &str, contents: Contents) -> Result<()> {
+    let Contents { container_count, item_count, event_count, due_count, damaged_count, .. } = contents;
     let json = Object::default()
         .with("time", time(contents))
         .with("container_count", container_count)
@@ -168,5 +143,5 @@ fn summarize(output: Output, verb: &str, contents: Contents) -> Result<()> {
         .with("expiration_count", event_count)
         .with("due_count", due_count)
         .with("damaged_count", damaged_count);
-    output.summary(sentence, json)
+    output.summary(sentence(verb, contents), json)
 }

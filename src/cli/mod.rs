@@ -18,6 +18,7 @@ mod index;
 mod item;
 mod output;
 mod query;
+mod restore;
 mod serve;
 mod subscription;
 mod token;
@@ -56,8 +57,8 @@ enum Command {
     Serve(serve::Arguments),
     #[command(flatten)]
     Client(ClientCommand),
-    /// Fill an empty store from a backup, with no server running on it
-    Restore(backup::Restore),
+    /// Fill an empty store from a backup, or add one of its containers to a store
+    Restore(restore::Arguments),
     /// Verify a stopped data directory or a backup, and salvage what is left of a damaged one
     Check(check::Arguments),
     /// Manage the file of tokens that `serve --tokens` reads
@@ -94,8 +95,8 @@ enum ClientCommand {
     Import(import::Arguments),
     /// Save a container's live items as JSON Lines
     Export(export::Arguments),
-    /// Save a consistent snapshot of a running server
-    Backup(backup::Backup),
+    /// Save a consistent snapshot of a running server, or of one container
+    Backup(backup::Arguments),
 }
 
 /// Runs the program.

@@ -17,7 +17,7 @@ use super::values::duration;
 use crate::{Backend, Config, ManualClock, Server, TlsFiles};
 
 /// Which store to open.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Location {
     /// The directory of the embedded store [default: lapsedb-data]
     #[arg(long, env = "LAPSEDB_DATA_DIR", value_name = "DIR", conflicts_with = "postgres")]

@@ -133,8 +133,8 @@ pub async fn forecast_expirations(
     })
 }
 
-pub async fn backup(call: Call, _: BackupRequest) -> Result<impl Stream<Item = Result<BackupResponse>>> {
-    Ok(call.backup().await?.map_ok(|piece| BackupResponse {
+pub async fn backup(call: Call, request: BackupRequest) -> Result<impl Stream<Item = Result<BackupResponse>>> {
+    Ok(call.backup(non_empty(request.container)).await?.map_ok(|piece| BackupResponse {
         data: piece.data.into(),
         record_count: piece.record_count.cast_signed(),
         total_record_count: piece.total_record_count.cast_signed(),

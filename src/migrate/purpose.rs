@@ -15,7 +15,11 @@ impl Purpose {
     /// `restoring` says of each container whether an unfinished restore left it.
     pub(super) fn check(self, restoring: &[bool]) -> Result<()> {
         if self == Self::Restore && !restoring.is_empty() && !restoring.contains(&true) {
-            return Err(Error::new(Reason::StoreNotEmpty, "the store has containers; restore into an empty one"));
+            return Err(Error::new(
+                Reason::StoreNotEmpty,
+                "the store has containers of an earlier release; restore into an empty one, or to add one with --container, \
+                 serve it once to upgrade it",
+            ));
         }
         Ok(())
     }

@@ -55,6 +55,12 @@ impl Shard {
         self.settings.epochs.first
     }
 
+    /// Unlike [`Self::id`], this also tells the shard from a copy of it that a restore has put in its place.
+    /// What a node remembers of a shard is keyed by this.
+    pub fn epoch(&self) -> u64 {
+        self.settings.epochs.present()
+    }
+
     pub fn container_id(&self) -> u64 {
         self.settings.container_id()
     }

@@ -81,6 +81,6 @@ pub fn redrive_started(caller: &Caller, container: &Name, subscription: &Name, c
     tracing::info!(target: "lapsedb::audit", ?token, ?container, ?subscription, count, drop, "redrive started");
 }
 
-pub fn backup_started(caller: &Caller) {
-    tracing::info!(target: "lapsedb::audit", token = ?caller.name(), "backup started");
+pub fn backup_started(caller: &Caller, container: Option<&str>) {
+    tracing::info!(target: "lapsedb::audit", token = ?caller.name(), container = container.map(tracing::field::debug), "backup started");
 }

@@ -23,10 +23,15 @@ pub struct BackupPiece {
 }
 
 impl Call {
-    pub async fn backup(self) -> Result<impl Stream<Item = Result<BackupPiece>>> {
-        self.caller.require(Role::Backup).and_then(|()| self.caller.require_unscoped())?;
-        let backup = self.store.backup().await?;
-        audit::backup_started(&self.caller);
+    /// Of one container, or with none, of the whole store.
+    pub async fn backup(self, container: Option<String>) -> Result<impl Stream<Item = Result<BackupPiece>>> {
+        self.caller.require(Role::Backup)?;
+        let container = match container {
+            Some(container) => Some(self.caller.container(&container)?),
+            None => self.caller.require_unscoped().map(|()| None)?,
+        };
+        let backup = self.store.backup(container.clone()).await?;
+        audit::backup_started(&self.caller, container.as_deref());
         let (sender, receiver) = mpsc::channel(1);
         let task = tokio::spawn(async move { self.until_ended(self.send_pieces(backup, sender)).await });
         let end =

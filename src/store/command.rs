@@ -130,7 +130,7 @@ pub enum LeaseUpdate {
 /// A stretch of the log, as a subscription's filter has judged it.
 pub struct Filtered {
     /// A container that is recreated gives out the same subscription ids again, but not this.
-    pub shard_id: u64,
+    pub epoch: u64,
     pub subscription: u64,
     pub filter: Filter,
     pub after: Sequence,

@@ -76,7 +76,7 @@ impl Locals {
     }
 
     pub fn get(&self, shard: &Shard) -> Arc<Local> {
-        let is_current = |local: &Arc<Local>| local.shard == shard.id();
+        let is_current = |local: &Arc<Local>| local.shard == shard.epoch();
         if let Some(local) = self.find(shard.name()).filter(is_current) {
             return local;
         }
@@ -117,7 +117,7 @@ impl Local {
         };
         Arc::new(Self {
             name: shard.name().clone(),
-            shard: shard.id(),
+            shard: shard.epoch(),
             schema: shard.settings.schema.clone(),
             signal: watch::Sender::new(Some(shard.state.signal)),
             last_poll: AtomicU64::new(0),

@@ -54,7 +54,7 @@ impl Store {
                 EventFilter::of(subscription).scan(&view, part, subscription.delivered, FILTER_SLICE)?;
             let matches = events.iter().map(|event| Lease::new(event.sequence, 0, event.record_time)).collect();
             Ok(Some(Filtered {
-                shard_id: part.shard.id(),
+                epoch: part.shard.epoch(),
                 subscription: subscription.id,
                 filter,
                 after: subscription.delivered,

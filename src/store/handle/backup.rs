@@ -1,15 +1,16 @@
-//! Taking a backup: one snapshot of the whole store, written out a frame at a time.
+//! Taking a backup: one snapshot of the whole store or of one container, written out a frame at a time.
 
 use std::{collections::VecDeque, sync::Arc};
 
 use super::store::Store;
 use crate::{
-    model::{ItemKey, Result, Sequence, Shard, Subscription, Timestamp},
+    model::{ItemKey, Name, Result, Sequence, Shard, Subscription, Timestamp},
     quota::{Holder, Permit},
     storage::{
         Snapshot,
         backup::{Encoder, Frame},
     },
+    store::view::Scope,
 };
 
 const FRAME_RECORDS: usize = 1024;
@@ -38,11 +39,17 @@ enum Stage {
 }
 
 impl Store {
-    pub async fn backup(&self) -> Result<Backup> {
+    pub async fn backup(&self, container: Option<Name>) -> Result<Backup> {
         let (slot, inner) = (self.inner.lanes.backups.take(Holder::Anyone).await?, self.inner.clone());
         let begin = move || {
             let snapshot = inner.reader.storage.snapshot()?;
-            let shards = snapshot.all_shards()?;
+            let (shards, snapshot) = match container {
+                None => (snapshot.all_shards()?, snapshot),
+                Some(name) => {
+                    let view = inner.reader.view_in(snapshot, &name, &Scope::All)?;
+                    (view.parts.iter().map(|part| part.shard.clone()).collect(), view.snapshot)
+                }
+            };
             shards.iter().try_for_each(|shard| shard.settings.check_restored())?;
             let time = shards.iter().map(|shard| shard.state.floor).fold(inner.reader.time.now(), Timestamp::max);
             Ok(Backup {

@@ -162,8 +162,7 @@ impl Scan {
 
         let mut hasher = Xxh3::new();
         let prefix = request.partition.as_ref().map(PartitionKey::prefix);
-        (view.first().shard.container_id(), &request.text, &request.parameters, prefix, run.first_page())
-            .hash(&mut hasher);
+        (view.first().shard.epoch(), &request.text, &request.parameters, prefix, run.first_page()).hash(&mut hasher);
         let id = run.can_have_sequel().then(|| hasher.digest128());
         let sequel = id.zip(run.position()).and_then(|(id, position)| {
             // One that was cut short serves only as long as it has a page to give.

@@ -29,7 +29,7 @@ pub struct WatchRequest {
 pub struct Watch {
     store: Store,
     name: Name,
-    container_id: u64,
+    epoch: u64,
     filter: Arc<EventFilter>,
     cursor: Cursor,
     signals: Signals,
@@ -57,15 +57,7 @@ impl Store {
             });
             let mut signals = Signals::after(&view);
             signals.raise();
-            Ok(Watch {
-                store,
-                name,
-                container_id: view.first().shard.container_id(),
-                filter,
-                cursor,
-                signals,
-                read_count: 0,
-            })
+            Ok(Watch { store, name, epoch: view.first().shard.epoch(), filter, cursor, signals, read_count: 0 })
         })
         .await
     }
@@ -84,10 +76,10 @@ impl Watch {
 
     /// Reads the next expirations up to `bytes`, perhaps none. One that is larger than that comes alone.
     pub async fn read(&mut self, bytes: usize) -> Result<Vec<Expiration>> {
-        let (container_id, filter, ticket) = (self.container_id, self.filter.clone(), self.store.ticket.clone());
+        let (epoch, filter, ticket) = (self.epoch, self.filter.clone(), self.store.ticket.clone());
         let (mut cursor, first) = (self.cursor.clone(), self.read_count);
         let read = self.store.read_view(&self.name, Scope::All, move |view| {
-            if view.first().shard.container_id() != container_id {
+            if view.first().shard.epoch() != epoch {
                 let message = "the container was deleted during the watch, and another has its name now";
                 return Err(Error::new(Reason::ContainerNotFound, message));
             }

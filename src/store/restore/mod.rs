@@ -1,25 +1,25 @@
-//! Filling an empty store from a backup.
+//! Filling an empty store from a backup, or adding one of its containers to any store.
 //!
 //! The file is read twice. [`inspect`] checks all of it before anything is written. [`restore`]
 //! then marks each container as unfinished until all are loaded, so a restore that is killed leaves
 //! a store that refuses to serve, and that the next restore clears. One that is killed while it
 //! takes the marks off has loaded everything, and the next restore takes off the rest.
 
+mod frames;
 mod shift;
 
 use std::{io::Read, sync::Arc};
 
-use self::shift::Shift;
+use self::{
+    frames::{Frames, open, out_of_order},
+    shift::Shift,
+};
 use super::time::check_clock;
 use crate::{
     clock::Clock,
-    migrate,
-    model::{Body, Error, Header, ItemKey, Name, Reason, Result, Shard, Timestamp},
+    model::{Body, Error, Header, ItemKey, Name, Reason, Result, Shard, Timestamp, quote},
     query::entry::Entries,
-    storage::{
-        Changes, Effect, EntryChange, ItemChange, Lane, LeaseChange, Lock, Storage,
-        backup::{Decoder, Frame, refusal},
-    },
+    storage::{Changes, Effect, EntryChange, ItemChange, Lane, LeaseChange, Lock, Storage, backup::Frame},
 };
 
 /// What a backup holds.
@@ -38,7 +38,9 @@ pub struct Contents {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
+pub struct Options<'a> {
+    /// Restores only this one, beside whatever others the store has.
+    pub container: Option<&'a Name>,
     /// Ends every container's TTL at the time of the backup.
     pub ttl_off: bool,
     /// Allows a backup that is over 30 days old by the clock.
@@ -47,15 +49,54 @@ pub struct Options {
     pub shed_lead: bool,
 }
 
-impl Options {
+impl Options<'_> {
     pub fn check_clock(&self, clock: &Clock, backup_time: Timestamp) -> Result<()> {
         if self.accept_clock { Ok(()) } else { check_clock(clock, backup_time, "the backup") }
     }
+
+    fn concerns(&self, shard: &Shard) -> bool {
+        self.container.is_none_or(|name| *name == shard.name().container)
+    }
+
+    /// A store has one time, so a container that is added must not move it for its `neighbours`.
+    fn check_neighbours(&self, clock: &Clock, backup_time: Timestamp, neighbours: &[Arc<Shard>]) -> Result<()> {
+        neighbours.iter().try_for_each(|shard| shard.settings.check_restored())?;
+        let Some(last_commit) = neighbours.iter().map(|shard| shard.state.commit_time).max() else { return Ok(()) };
+        // The restore counts as a commit, so the next start could no longer make this check.
+        if !self.accept_clock {
+            check_clock(clock, last_commit, "the last commit")?;
+        }
+        let now = (Timestamp(0) + clock.read().wall).max(floor(neighbours));
+        if backup_time > now && !self.shed_lead {
+            let message = format!(
+                "the backup of {backup_time} is ahead of the store's time, {now}, so the items of the other \
+                 containers would expire early; pass --shed-lead to move it back"
+            );
+            return Err(Error::new(Reason::ClockAhead, message));
+        }
+        Ok(())
+    }
 }
 
-/// Checks a whole backup. `damaged` is told the container and key of each body that it lacks.
-pub fn inspect(input: impl Read, now: Timestamp, mut damaged: impl FnMut(&Name, &ItemKey)) -> Result<Contents> {
-    let (mut frames, time) = open(input)?;
+fn floor(shards: &[Arc<Shard>]) -> Timestamp {
+    shards.iter().map(|shard| shard.state.floor).max().unwrap_or(Timestamp(0))
+}
+
+/// The store's time, if that is ahead of the clock. A container that is added is judged by it.
+pub fn time_ahead(storage: &dyn Storage, clock: &Clock) -> Result<Option<Timestamp>> {
+    let mut shards = storage.snapshot()?.all_shards()?;
+    shards.retain(|shard| !shard.settings.restoring);
+    Ok(Some(floor(&shards)).filter(|floor| *floor > Timestamp(0) + clock.read().wall))
+}
+
+/// Checks a whole backup, and counts all of it or `only` one container. `damaged` is told the container and key of each body that it lacks.
+pub fn inspect(
+    input: impl Read,
+    only: Option<&Name>,
+    now: Timestamp,
+    mut damaged: impl FnMut(&Name, &ItemKey),
+) -> Result<Contents> {
+    let (mut frames, time) = open(input, only)?;
     let mut contents = Contents {
         time,
         container_count: 0,
@@ -100,9 +141,11 @@ pub fn inspect(input: impl Read, now: Timestamp, mut damaged: impl FnMut(&Name, 
 
 /// Loads a backup. `clock` is the one that `storage` was opened with.
 pub fn restore(storage: &dyn Storage, clock: &Clock, input: impl Read, options: Options) -> Result<()> {
-    let (frames, time) = open(input)?;
+    let (frames, time) = open(input, options.container)?;
     options.check_clock(clock, time)?;
-    let shards = storage.snapshot()?.all_shards()?;
+    let (shards, neighbours): (Vec<_>, Vec<_>) =
+        storage.snapshot()?.all_shards()?.into_iter().partition(|shard| options.concerns(shard));
+    options.check_neighbours(clock, time, &neighbours)?;
     let (unfinished, others): (Vec<_>, Vec<_>) = shards.iter().partition(|shard| shard.settings.restoring);
     let is_of_this_backup = |shard: &&Arc<Shard>| {
         // Shedding a lead takes the floor back by an amount that depends on when it was done.
@@ -110,31 +153,31 @@ pub fn restore(storage: &dyn Storage, clock: &Clock, input: impl Read, options: 
             && !(options.ttl_off && shard.settings.policy.default_ttl().is_some())
     };
     if others.is_empty() {
-        clear_unfinished(storage)?;
+        clear_unfinished(storage, options)?;
         load(storage, frames, time, Timestamp(0) + clock.read().wall, options).inspect_err(|_| {
             // If this fails too, the marks remain, and the first error is the one to report.
-            let _ = clear_unfinished(storage);
+            let _ = clear_unfinished(storage, options);
         })?;
     } else if !unfinished.first().is_some_and(|first| others.iter().any(|other| run(other) == run(first)))
         || !unfinished.iter().all(is_of_this_backup)
     {
-        return Err(not_empty());
+        return Err(occupied(options));
     }
 
-    for shard in storage.snapshot()?.all_shards()?.into_iter().filter(|shard| shard.settings.restoring) {
-        finish(storage, &shard)?;
+    for shard in marked(storage, options)? {
+        finish(storage, &shard, options)?;
     }
     storage.close()
 }
 
 /// The same number for all the shards that one restore loaded.
 fn run(shard: &Shard) -> u64 {
-    shard.settings.epochs.present() ^ shard.id()
+    shard.epoch() ^ shard.id()
 }
 
 fn load(
     storage: &dyn Storage,
-    mut frames: Decoder<impl Read>,
+    mut frames: Frames<impl Read>,
     time: Timestamp,
     now: Timestamp,
     options: Options,
@@ -169,7 +212,7 @@ fn load(
             }
             Frame::Start { .. } | Frame::Shard(_) | Frame::End => {}
         }
-        commit(storage, changes)?;
+        commit(storage, changes, options)?;
     }
     Ok(())
 }
@@ -190,46 +233,52 @@ pub fn load_item(changes: &mut Changes, header: Header, body: Body) {
 }
 
 /// Takes a shard's mark off.
-fn finish(storage: &dyn Storage, shard: &Shard) -> Result<()> {
+fn finish(storage: &dyn Storage, shard: &Shard, options: Options) -> Result<()> {
     let mut finished = shard.clone();
     Arc::make_mut(&mut finished.settings).restoring = false;
     let wake_time = Some(finished.wake_time(shard.state.floor, shard.state.floor));
-    commit(storage, Changes { wake_time, ..Changes::new(Arc::new(finished), Effect::Durable) })
+    commit(storage, Changes { wake_time, ..Changes::new(Arc::new(finished), Effect::Durable) }, options)
 }
 
-fn clear_unfinished(storage: &dyn Storage) -> Result<()> {
-    for shard in storage.snapshot()?.all_shards()?.into_iter().filter(|shard| shard.settings.restoring) {
-        commit(storage, Changes::new(shard, Effect::Delete))?;
+fn marked(storage: &dyn Storage, options: Options) -> Result<Vec<Arc<Shard>>> {
+    let mut shards = storage.snapshot()?.all_shards()?;
+    shards.retain(|shard| shard.settings.restoring && options.concerns(shard));
+    Ok(shards)
+}
+
+fn clear_unfinished(storage: &dyn Storage, options: Options) -> Result<()> {
+    for shard in marked(storage, options)? {
+        commit(storage, Changes::new(shard, Effect::Delete), options)?;
     }
     // A restored shard keeps its id, so nothing of a deleted one may be left to remove later.
     storage.reclaim()
 }
 
-fn commit(storage: &dyn Storage, changes: Changes) -> Result<()> {
+fn commit(storage: &dyn Storage, changes: Changes, options: Options) -> Result<()> {
     loop {
         let mut transaction = storage.begin(Lane::Slow)?;
         match transaction.lock(changes.shard.name(), true)? {
             Lock::Busy => {}
-            Lock::Held(stored) if stored.settings.epochs != changes.shard.settings.epochs => return Err(not_empty()),
+            Lock::Held(stored) if stored.settings.epochs != changes.shard.settings.epochs => {
+                return Err(occupied(options));
+            }
             Lock::Held(_) | Lock::Absent => return transaction.commit(vec![changes]),
         }
     }
 }
 
-fn open<R: Read>(input: R) -> Result<(Decoder<R>, Timestamp)> {
-    let mut frames = Decoder::new(input, migrate::backup_frames)?;
-    match frames.next()? {
-        Some(Frame::Start { time }) => Ok((frames, time)),
-        _ => Err(out_of_order()),
+fn occupied(options: Options) -> Error {
+    match options.container {
+        None => Error::new(
+            Reason::StoreNotEmpty,
+            "the store has containers; restore into an empty one, or add one with --container",
+        ),
+        Some(name) => {
+            let message =
+                format!("the store has a container {}; delete it first, or restore into another store", quote(name));
+            Error::new(Reason::ContainerExists, message)
+        }
     }
-}
-
-fn out_of_order() -> Error {
-    refusal("has its parts out of order")
-}
-
-fn not_empty() -> Error {
-    Error::new(Reason::StoreNotEmpty, "the store has containers; restore into an empty one")
 }
 
 #[cfg(test)]
@@ -256,10 +305,10 @@ mod tests {
     #[test]
     fn a_restore_that_was_killed_while_finishing_is_completed_by_the_same_backup_only() {
         let (storage, file) = (Embedded::in_memory().unwrap(), backup(Timestamp(5)));
-        let (frames, time) = open(&file[..]).unwrap();
+        let (frames, time) = open(&file[..], None).unwrap();
         let (clock, options) = (Clock::system(), Options { accept_clock: true, ..Options::default() });
         load(&storage, frames, time, time, options).unwrap();
-        finish(&storage, &storage.snapshot().unwrap().all_shards().unwrap()[0]).unwrap();
+        finish(&storage, &storage.snapshot().unwrap().all_shards().unwrap()[0], options).unwrap();
 
         let another = restore(&storage, &clock, &backup(Timestamp(6))[..], options);
         assert_eq!(another.unwrap_err().reason(), "STORE_NOT_EMPTY");
@@ -269,15 +318,33 @@ mod tests {
     }
 
     #[test]
+    fn a_killed_restore_of_one_container_is_completed_without_harm_to_the_others() {
+        let (storage, file, clock) = (Embedded::in_memory().unwrap(), backup(Timestamp(5)), Clock::system());
+        let names = ["a", "b"].map(|name| Name::from(name.to_owned()));
+        let [a, b] =
+            names.each_ref().map(|name| Options { container: Some(name), accept_clock: true, ..Options::default() });
+        restore(&storage, &clock, &file[..], a).unwrap();
+        let first = storage.snapshot().unwrap().all_shards().unwrap();
+        let (frames, time) = open(&file[..], b.container).unwrap();
+        load(&storage, frames, time, time, b).unwrap();
+        assert_eq!(marks(&storage), [false, true]);
+
+        assert_eq!(restore(&storage, &clock, &file[..], a).unwrap_err().reason(), "RESTORING");
+        restore(&storage, &clock, &file[..], b).unwrap();
+        assert_eq!(marks(&storage), [false, false]);
+        assert_eq!(storage.snapshot().unwrap().all_shards().unwrap()[..1], first);
+    }
+
+    #[test]
     fn every_cut_and_every_flipped_bit_is_refused() {
         let file = backup(Timestamp(5));
-        assert_eq!(inspect(&file[..], Timestamp(9), |_, _| {}).unwrap().container_count, 2);
+        assert_eq!(inspect(&file[..], None, Timestamp(9), |_, _| {}).unwrap().container_count, 2);
         for place in 0..file.len() {
-            assert!(inspect(&file[..place], Timestamp(9), |_, _| {}).is_err());
+            assert!(inspect(&file[..place], None, Timestamp(9), |_, _| {}).is_err());
             for bit in 0..8 {
                 let mut flipped = file.clone();
                 flipped[place] ^= 1 << bit;
-                assert!(inspect(&flipped[..], Timestamp(9), |_, _| {}).is_err());
+                assert!(inspect(&flipped[..], None, Timestamp(9), |_, _| {}).is_err());
             }
         }
     }

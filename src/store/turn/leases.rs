@@ -149,11 +149,11 @@ impl Turn<'_> {
     }
 
     /// Takes what a filter has found, unless the subscription has moved or changed since it was read.
-    pub(super) fn admit(&mut self, Filtered { shard_id, subscription: id, filter, after, until, matches }: &Filtered) {
+    pub(super) fn admit(&mut self, Filtered { epoch, subscription: id, filter, after, until, matches }: &Filtered) {
         let is_meant = |each: &Subscription| {
             (each.id, each.delivered, each.options.filter.as_ref(), each.deleted) == (*id, *after, Some(filter), false)
         };
-        if let Some(index) = self.shard.subscriptions.iter().position(is_meant).filter(|_| *shard_id == self.shard.id())
+        if let Some(index) = self.shard.subscriptions.iter().position(is_meant).filter(|_| *epoch == self.shard.epoch())
         {
             self.shard.subscriptions_mut()[index].delivered = *until;
             for lease in matches {

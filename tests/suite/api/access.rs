@@ -118,7 +118,7 @@ async fn every_method_in_the_descriptors_needs_its_role_and_its_container() {
         );
         assert_eq!(
             allowed(code(Some("here")).await),
-            !["Backup", "AdvanceTime", "CreateDatabase", "DeleteDatabase"].contains(&name),
+            !["AdvanceTime", "CreateDatabase", "DeleteDatabase"].contains(&name),
             "{name}"
         );
     }

@@ -190,7 +190,7 @@ async fn each_subscription_gets_every_event_from_where_it_starts() {
 async fn stored_events(client: &Client) -> i64 {
     client
         .admin()
-        .backup(BackupRequest {})
+        .backup(BackupRequest::default())
         .await
         .unwrap()
         .into_inner()

@@ -22,7 +22,7 @@ pub(super) struct Site {
 }
 
 impl Site {
-    async fn an_hour_ago() -> Self {
+    pub async fn an_hour_ago() -> Self {
         Self::at(SystemTime::now() - Duration::from_secs(3600)).await
     }
 
@@ -37,7 +37,7 @@ impl Site {
     }
 
     /// Restores the file `backup` into a new store, and serves that.
-    async fn restored(&self, flags: &str) -> (Server, Client) {
+    pub async fn restored(&self, flags: &str) -> (Server, Client) {
         let (location, backend) = self.new_store().await;
         self.shell.run(format!("restore backup {location} {flags}").trim_end()).await.ok();
         self.serve(backend).await
@@ -57,7 +57,7 @@ impl Site {
         }
     }
 
-    async fn serve(&self, backend: Backend) -> (Server, Client) {
+    pub async fn serve(&self, backend: Backend) -> (Server, Client) {
         let mut config = Config::for_test(&self.clock);
         config.backend = backend;
         let server = Server::start(config).await.unwrap();

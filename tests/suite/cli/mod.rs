@@ -2,6 +2,7 @@
 
 mod access;
 mod backup;
+mod backup_parts;
 mod check;
 mod commands;
 mod damage;

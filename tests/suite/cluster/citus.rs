@@ -10,7 +10,7 @@ use super::{shards::check_log, *};
 use crate::support::format1::{Fixture, Origin};
 
 async fn back_up(client: &Client) -> Result<(), Status> {
-    let mut pieces = client.admin().backup(BackupRequest {}).await?.into_inner();
+    let mut pieces = client.admin().backup(BackupRequest::default()).await?.into_inner();
     while pieces.message().await?.is_some() {}
     Ok(())
 }

@@ -89,7 +89,7 @@ async fn isolated_unread_backups_block_no_query_no_statistics_and_no_metrics() {
 
     let begin = async |_| {
         let endpoint = Channel::from_shared(format!("http://{grpc}")).unwrap().initial_stream_window_size(4096);
-        AdminServiceClient::new(endpoint.connect_lazy()).backup(BackupRequest {}).await
+        AdminServiceClient::new(endpoint.connect_lazy()).backup(BackupRequest::default()).await
     };
     let (unread, refusals): (Vec<_>, Vec<_>) = join_all((0..6).map(begin)).await.into_iter().partition(Result::is_ok);
     assert!(!unread.is_empty());

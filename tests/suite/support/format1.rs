@@ -163,7 +163,7 @@ impl Answers {
         // Once the deleted subscription's leases are gone, nothing keeps the 5,000 events of `queue`.
         clock.advance(Duration::from_secs(2 * 24 * 60 * 60));
         eventually("the events of `queue` to be deleted", async || {
-            let mut pieces = client.admin().backup(BackupRequest {}).await.unwrap().into_inner();
+            let mut pieces = client.admin().backup(BackupRequest::default()).await.unwrap().into_inner();
             (pieces.message().await.unwrap().unwrap().total_record_count < 100).then_some(())
         })
         .await;

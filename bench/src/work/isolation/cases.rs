@@ -148,7 +148,7 @@ async fn unread_backups(run: Arc<Run>) -> Result<()> {
     for _ in 0..6 {
         let mut admin = AdminServiceClient::new(stalled_channel(&run).await?);
         // The set keeps each stream open. The server may make some of them wait, or refuse them.
-        backups.spawn(async move { admin.backup(BackupRequest {}).await });
+        backups.spawn(async move { admin.backup(BackupRequest::default()).await });
     }
     run.finish().await
 }
