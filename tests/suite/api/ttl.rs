@@ -204,3 +204,35 @@ async fn a_forecast_counts_each_period_under_either_setting() {
         assert_eq!((forecast.bucket_width, forecast.truncate_time), (seconds(25), None));
     }
 }
+
+/// All items are in one shard of 64, where a limit that the shards shared would show first.
+#[tokio::test]
+async fn a_forecast_counts_every_item_of_long_indexes() {
+    let layout = CreateContainerRequest { expire_at_path: "/at".into(), ..super::sharded(64, 100) };
+    let node = super::with_container(CreateContainerRequest { partition_key_path: "/key".into(), ..layout }).await;
+    for round in 0..3 {
+        node.load((0..1100).map(|number| item(format!("{round}-{number}"), None))).await;
+        node.advance(20_000);
+    }
+    node.load((0..2000).map(|number| item(number, Some(1 + number / 20)))).await;
+
+    // An absolute deadline, even one beyond the horizon, makes the shard read each entry.
+    for is_capped in [false, true] {
+        if is_capped {
+            node.create(r#"{"id":"capped","ttl":-1,"at":"2100-01-01T00:00:00Z"}"#).await.unwrap();
+        }
+        for (default_time_to_live, immediate, counts) in
+            [(None, 0, [400, 1500, 1500, 1500]), (Some(40), 2200, [1500, 400, 400, 400]), (Some(-1), 0, [400; 4])]
+        {
+            let request = ForecastExpirationsRequest {
+                container: node.name(),
+                default_time_to_live,
+                horizon: seconds(80),
+                bucket_count: 4,
+            };
+            let forecast = node.admin().forecast_expirations(request).await.unwrap().into_inner();
+            assert_eq!((forecast.immediate_count, &forecast.bucket_counts[..]), (Some(immediate), &counts[..]));
+            assert_eq!(forecast.truncate_time, None);
+        }
+    }
+}
