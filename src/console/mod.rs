@@ -34,7 +34,8 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
         "api.js" "app.js" "backlog.js" "card.js" "chart.js" "clock.js" "code.js" "conflict.js" "container.js"
         "containers.js" "countdown.js" "dialog.js" "dom.js" "drafts.js" "editor.js" "errors.js" "event.js"
         "expirations.js" "feed.js" "fields.js" "forecast.js" "format.js" "fresh.js" "items.js" "json.js" "keys.js"
-        "settings.js" "subscription-dialogs.js" "subscription.js" "subscriptions.js" "ttl.js" "undo.js";
+        "settings.js" "subscription-dialogs.js" "subscription.js" "subscriptions.js" "ttl.js" "undo.js"
+        "indexes.js" "plan.js";
 };
 
 /// Each request needs its `Arc<service::Connection>` as an extension.

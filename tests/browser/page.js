@@ -4,6 +4,7 @@ import { press } from "./support.js";
 
 export const ITEMS = "#/containers/c/items";
 export const EXPIRATIONS = "#/containers/c/expirations";
+export const INDEXES = "#/containers/c/indexes";
 export const SETTINGS = "#/containers/c/settings";
 
 export const dialog = (page) => page.getByRole("dialog");

@@ -14,7 +14,7 @@ import { after } from "node:test";
 import { setTimeout } from "node:timers/promises";
 import { URL, fileURLToPath } from "node:url";
 
-import { chromium } from "playwright-core";
+import { chromium, firefox } from "playwright-core";
 
 const PROGRAM = fileURLToPath(new URL("../../target/debug/lapsedb", import.meta.url));
 /** How long to wait for what should happen at once. It only ends a failing test. */
@@ -24,6 +24,11 @@ let launched;
 after(async () => (await launched)?.close());
 
 function launch() {
+  if (process.env.FIREFOX) {
+    // Without name lookups, the browser's own background calls go nowhere.
+    const firefoxUserPrefs = { "network.dns.disabled": true };
+    return firefox.launch({ channel: "moz-firefox", executablePath: process.env.FIREFOX, firefoxUserPrefs });
+  }
   const executablePath = process.env.CHROMIUM ?? execFileSync("which", ["chromium"], { encoding: "utf8" }).trim();
   return chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
 }

@@ -64,7 +64,7 @@ export function chart(series) {
       element(
         "small",
         {},
-        `There were too many items to read them all: counts from ${format.instant(truncated)} on are too low.`,
+        `There were too many items to count in one call: counts from ${format.instant(truncated)} on are too low.`,
       ),
   );
 }

@@ -7,6 +7,7 @@ import { explain } from "./errors.js";
 import { expirationsView } from "./expirations.js";
 import { Feed } from "./feed.js";
 import * as format from "./format.js";
+import { indexesView } from "./indexes.js";
 import { itemsView } from "./items.js";
 import { settingsView } from "./settings.js";
 import { subscriptionsView } from "./subscriptions.js";
@@ -15,6 +16,7 @@ const TABS = [
   { path: "items", label: "Items", view: itemsView },
   { path: "expirations", label: "Expirations", view: expirationsView },
   { path: "subscriptions", label: "Subscriptions", view: subscriptionsView },
+  { path: "indexes", label: "Indexes", view: indexesView },
   { path: "settings", label: "Settings", view: settingsView },
 ];
 

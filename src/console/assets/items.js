@@ -15,6 +15,7 @@ import * as format from "./format.js";
 import { keepFresh } from "./fresh.js";
 import { glimpse, pretty } from "./json.js";
 import { addressIn, identity } from "./keys.js";
+import { planOf, queryInput } from "./plan.js";
 
 const PAGE_SIZE = 25;
 /** How many empty pages are passed over before the user is asked to go on. */
@@ -31,8 +32,7 @@ const COLUMNS = [
 export function itemsView(opened, signal) {
   const container = opened.name;
   const [results, errors, side] = [element("div", "results"), element("div", "padded"), element("div", "side")];
-  const text = element("textarea", { ariaLabel: "Query", rows: 1, spellcheck: false, className: "mono grow" });
-  text.placeholder = "SELECT * FROM c WHERE …";
+  const [text, plan] = [queryInput(run), element("div", "padded")];
   const pager = new Pager(load);
   /** @type {Map<string, ReturnType<typeof itemRow>>} */
   let rows = new Map();
@@ -42,9 +42,16 @@ export function itemsView(opened, signal) {
 
   /** @param {string} wanted */
   function run(wanted) {
+    if (wanted !== text.value) fill(plan);
     [query, pager.tokens, text.value] = [wanted.trim(), [""], wanted];
     clear.hidden = !query;
     load();
+  }
+
+  async function showPlan() {
+    const asked = text.value;
+    const shown = await planOf(container, asked, signal).catch(problem);
+    if (asked === text.value) fill(plan, shown);
   }
 
   /** @param {AbortSignal} until */
@@ -182,12 +189,16 @@ export function itemsView(opened, signal) {
     iconButton("close", "Clear the query", () => (run(""), text.focus())),
     { hidden: true },
   );
-  const search = form("search grow", () => run(text.value), text, clear, element("button", {}, "Run"));
-  text.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    run(text.value);
-  };
+  const search = form(
+    "search grow",
+    () => run(text.value),
+    text,
+    clear,
+    element("button", {}, "Run"),
+    button("Explain", showPlan, "plain"),
+  );
+  // A plan must not stand under a query that it is not of.
+  text.oninput = () => fill(plan);
   const creator = button([icon("plus"), "New item"], () => edit(), "primary");
   const toolbar = element("header", "bar", search, iconButton("refresh", "Refresh", load), creator);
 
@@ -198,7 +209,7 @@ export function itemsView(opened, signal) {
   readClock()
     .then(() => sleep(200, signal))
     .then(() => repeat(5000, signal, readClock));
-  return element("div", "split", element("section", "card list", toolbar, errors, results, pager.element), side);
+  return element("div", "split", element("section", "card list", toolbar, plan, errors, results, pager.element), side);
 }
 
 /** @param {Item} item @param {() => void} open */

@@ -95,7 +95,12 @@ function build(first, latest, signal) {
   const isNew = changes();
   isNew(first.etag);
   repeat(250, signal, () => void (isNew(latest().etag) && preview(0)));
-  repeat(15_000, signal, () => preview(0));
+  repeat(15_000, signal, async () => {
+    const began = performance.now();
+    await preview(0);
+    // A forecast of millions of items takes seconds, and an open page must not keep the server at it.
+    await sleep(10 * (performance.now() - began), signal);
+  });
   const head = element("div", "inline", element("h3", "grow", "Forecast, if no item is written again"), horizon);
   return { fields: [ttl.element, cap, head, picture], status: effect, value: ttl.value };
 }

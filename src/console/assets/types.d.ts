@@ -73,6 +73,14 @@ interface Subscription {
   pushEndpoint: string;
 }
 
+interface Index {
+  name: string;
+  paths: string[];
+  unique: boolean;
+  state: string;
+  failure: string;
+}
+
 interface Held {
   expiration: Expiration;
   attemptCount: number;
@@ -99,6 +107,9 @@ interface Replies {
   "AdminService/SeekSubscription": object;
   "AdminService/RedriveDeadLetters": { count: string };
   "AdminService/DeleteSubscription": object;
+  "AdminService/CreateIndex": object;
+  "AdminService/ListIndexes": { indexes: Index[] };
+  "AdminService/DeleteIndex": object;
   "ExpirationService/PeekExpirations": { expirations: Held[]; nextPageToken: string };
   "ItemService/CreateItem": { item: Item; requestCharge: number };
   "ItemService/GetItem": { item: Item };
@@ -108,7 +119,7 @@ interface Replies {
   "ItemService/ExecuteBatch": { results: { item: Item }[]; requestCharge: number };
   "ItemService/DeleteItem": object;
   "ItemService/ListItems": { items: Item[]; nextPageToken: string; requestCharge: number };
-  "ItemService/QueryItems": { rows: string[]; nextPageToken: string; requestCharge: number };
+  "ItemService/QueryItems": { rows: string[]; plan: string; nextPageToken: string; requestCharge: number };
 }
 
 /** What an editor starts from. */
