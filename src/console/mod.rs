@@ -15,9 +15,11 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
+use clap::ValueEnum;
 use http::{HeaderMap, StatusCode, header};
 
-use crate::{grpc::Planes, service::Service};
+use self::failure::Failure;
+use crate::{access::Role, grpc::Planes, service::Service};
 
 /// Each file's path, content type and text.
 macro_rules! assets {
@@ -35,13 +37,14 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
         "containers.js" "countdown.js" "dialog.js" "dom.js" "drafts.js" "editor.js" "errors.js" "event.js"
         "expirations.js" "feed.js" "fields.js" "forecast.js" "format.js" "fresh.js" "items.js" "json.js" "keys.js"
         "settings.js" "subscription-dialogs.js" "subscription.js" "subscriptions.js" "ttl.js" "undo.js"
-        "indexes.js" "plan.js";
+        "databases.js" "indexes.js" "plan.js";
 };
 
 /// Each request needs its `Arc<service::Connection>` as an extension.
 pub fn router(service: Service, planes: Planes) -> Router {
     let mut router = Router::new()
         .route("/metrics", get(metrics).with_state(service.clone()))
+        .route("/api/roles", post(roles).with_state(service.clone()))
         .route("/api/{service}/{method}", post(bridge::call).with_state((service.clone(), planes)));
     for &(path, content_type, text) in ASSETS.iter().chain([&PAGE]) {
         router = router.route(path, get(([(header::CONTENT_TYPE, content_type)], text)));
@@ -57,6 +60,14 @@ fn probe(passes: bool) -> Response {
     let (status, text) =
         if passes { (StatusCode::OK, "ok\n") } else { (StatusCode::SERVICE_UNAVAILABLE, "not serving\n") };
     (status, [(header::CACHE_CONTROL, "no-store")], text).into_response()
+}
+
+/// The roles of the caller's own token, so that the page offers only what it may do.
+async fn roles(State(service): State<Service>, headers: HeaderMap) -> Result<Response, Failure> {
+    let caller = service.tokens().authenticate(&headers)?;
+    let roles: Vec<_> = Role::value_variants().iter().filter(|role| caller.has(**role)).collect();
+    let json = serde_json::json!({ "roles": roles }).to_string();
+    Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }
 
 /// Any token will do, even one with no role. It sees only the containers that it may use.

@@ -88,3 +88,45 @@ test("the next token sees nothing of the last one's, and unsaved text returns on
   assert.doesNotMatch(await page.locator("body").textContent(), /secret|classified/);
   assert.equal(await text(page).count(), 0);
 });
+
+test("a monitor sees every figure and setting, and is offered no change", async (context) => {
+  const tokens = join(scratch(), "tokens");
+  writeFileSync(tokens, [entry("all", ["admin", "write"]), entry("monitor")].join("\n"));
+  const server = await serveStored(context, ["--tokens", tokens]);
+  const call = (method, request) => server.call(method, { container: "shop/c", ...request }, "all");
+  await call("AdminService/CreateContainer", { defaultTimeToLive: 600 });
+  await call("AdminService/CreateSubscription", { subscription: "mail" });
+  await call("AdminService/CreateIndex", { index: "totals", paths: ["/total"] });
+  await call("ItemService/CreateItem", { json: '{"id":"secret"}' });
+  const page = await visit(context, server.address);
+  const offered = () => page.getByRole("main").getByRole("button").allTextContents();
+
+  await signIn(page, "monitor");
+  await sees(page, "10 minutes");
+  assert.deepEqual(await offered(), []);
+  assert.equal(await page.getByRole("button", { name: "Create a container" }).count(), 0);
+  await follow(page.getByRole("main"), "c");
+  await sees(page, "Current: 1 item");
+  assert.deepEqual(await offered(), []);
+  assert.ok(await page.getByRole("radio", { name: "On (no default)" }).isDisabled());
+  await page.getByLabel("Forecast horizon").selectOption("Next 1 minute");
+  await sees(page, "Current: 0 items");
+  await follow(page, "Indexes");
+  await sees(page, "/total");
+  assert.deepEqual(await offered(), []);
+  await follow(page, "Subscriptions");
+  await sees(page, "Pull");
+  assert.deepEqual(await offered(), []);
+  await follow(page, "mail");
+  await sees(page, "Workers pull");
+  await sees(page, "lacks the role subscribe");
+  assert.deepEqual(await offered(), ["Backlog", "Dead letters"]);
+  await follow(page, "Items");
+  await sees(page, "lacks the role read");
+  assert.deepEqual(await offered(), []);
+
+  await press(page, "Sign out");
+  await signIn(page, "all");
+  await follow(page, "Indexes");
+  await press(page, "New index");
+});

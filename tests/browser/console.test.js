@@ -139,6 +139,10 @@ test("a narrow, dark window fits every view, and the keyboard opens and closes a
   await page.keyboard.press("Escape");
   await becomes(focused, id);
 
+  await server.call("AdminService/CreateIndex", { container: "c", index: "long".repeat(50), paths: ["/a"] });
+  await follow(page, "Indexes");
+  await sees(page, "Ready");
+  await fits();
   await follow(page, "Settings");
   await sees(page, "Current: 1 item");
   await fits();

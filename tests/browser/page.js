@@ -6,6 +6,7 @@ export const ITEMS = "#/containers/c/items";
 export const EXPIRATIONS = "#/containers/c/expirations";
 export const INDEXES = "#/containers/c/indexes";
 export const SETTINGS = "#/containers/c/settings";
+export const CHANGES = "#/containers/c/changes";
 
 export const dialog = (page) => page.getByRole("dialog");
 export const editor = (page) => page.getByRole("region", { name: "Item editor" });

@@ -40,6 +40,21 @@ export const session = {
   onContact: () => {},
 };
 
+/** Until they are known, the page offers everything. The server judges each call in any case. @type {string[] | undefined} */
+let roles;
+
+/** @param {string} role */
+export const may = (role) => roles?.includes(role) ?? true;
+
+/** Asks which roles the token has. */
+export async function readRoles() {
+  const token = session.token();
+  const reply = await post("roles", {}).then((response) => response.json());
+  if (token !== session.token()) return;
+  roles = reply.roles;
+  document.body.classList.toggle("read-only", !may("admin"));
+}
+
 /** @param {AbortSignal} [signal] */
 function unreachable(signal) {
   signal?.throwIfAborted();
@@ -55,12 +70,12 @@ function refused(error, token) {
   return failure;
 }
 
-/** @param {string} method @param {object} request @param {AbortSignal} [signal] */
-async function post(method, request, signal) {
+/** @param {string} path @param {object} request @param {AbortSignal} [signal] */
+async function post(path, request, signal) {
   const token = session.token();
   const headers = { "content-type": "application/json", ...(token && { authorization: `Bearer ${token}` }) };
   const options = { method: "POST", headers, body: JSON.stringify(request), signal };
-  const response = await fetch(`api/lapsedb.v1.${method}`, options).catch(() => Promise.reject(unreachable(signal)));
+  const response = await fetch(`api/${path}`, options).catch(() => Promise.reject(unreachable(signal)));
   // An error in any other form is a proxy's.
   const body = response.ok ? undefined : await response.json().catch(() => undefined);
   if (!response.ok && !body?.error?.code) {
@@ -77,7 +92,7 @@ async function post(method, request, signal) {
  * @returns {Promise<Replies[Method]>}
  */
 export async function call(method, request, signal) {
-  const response = await post(method, request, signal);
+  const response = await post(`lapsedb.v1.${method}`, request, signal);
   const reply = await response.json().catch(() => Promise.reject(unreachable(signal)));
   signal?.throwIfAborted();
   return reply;
@@ -90,7 +105,7 @@ export async function call(method, request, signal) {
  */
 export async function* watch(request, signal) {
   const token = session.token();
-  const response = await post("ExpirationService/WatchExpirations", request, signal);
+  const response = await post("lapsedb.v1.ExpirationService/WatchExpirations", request, signal);
   const reader = /** @type {ReadableStream} */ (response.body).pipeThrough(new TextDecoderStream()).getReader();
   const close = () => reader.cancel().catch(() => {});
   try {

@@ -3,22 +3,27 @@
 // The address after `#` says what is shown. Each view is given a signal that is aborted when it
 // is left, which ends its calls and timers.
 
-import { Failure, call, session } from "./api.js";
+import { Failure, readRoles, session } from "./api.js";
 import { repeat } from "./clock.js";
 import { containerView } from "./container.js";
 import { containersView, createContainer } from "./containers.js";
+import { readDatabases } from "./databases.js";
 import { hasUnsavedText, mayDiscard, toasts, withdrawQuestions } from "./dialog.js";
 import { button, containerLink, element, fill, form, icon, iconButton } from "./dom.js";
 import { drafts } from "./drafts.js";
 import { attempt, problem } from "./errors.js";
 import { field, textInput } from "./fields.js";
+import { fullName, splitName } from "./format.js";
 
 const THEME = "lapsedb.theme";
+/** The side bar shows no more containers than this. The finder reaches the rest. */
+const MOST_LINKS = 1000;
 
 const main = element("main", { tabIndex: -1 });
 const links = element("div", "links");
 const finder = textInput({ type: "search", placeholder: "Find or open…", ariaLabel: "Open a container by name" });
-const creator = iconButton("plus", "Create a container", createContainer);
+const creator = iconButton("plus", "Create a container", () => createContainer());
+creator.classList.add("for-admins");
 const signOut = button("Sign out", leave, "plain");
 const home = element("a", { href: "#/" }, icon("grid"), "Overview");
 const offline = element(
@@ -54,7 +59,7 @@ let shown = { hash: "", name: "", life: new AbortController(), showTab() {} };
 function place() {
   const [, name = "", tab = "", part = ""] = /^#\/containers\/([^/]+)\/?(\w*)\/?([^/]*)/.exec(location.hash) ?? [];
   try {
-    return { name: decodeURIComponent(name), tab, part: decodeURIComponent(part) };
+    return { name: fullName(decodeURIComponent(name)), tab, part: decodeURIComponent(part) };
   } catch {
     return { name: "", tab: "", part: "" };
   }
@@ -65,7 +70,9 @@ function route(afresh = false) {
   if (afresh || !name || name !== shown.name) {
     shown.life.abort();
     const life = new AbortController();
-    const view = name ? containerView(name, life.signal) : { element: containersView(life.signal), showTab() {} };
+    const view = name
+      ? containerView(name, life.signal)
+      : { element: containersView(life.signal, () => loadNames(life.signal)), showTab() {} };
     shown = { hash: "", name, life, showTab: view.showTab };
     fill(main, view.element);
     if (!afresh) main.focus();
@@ -80,10 +87,10 @@ function route(afresh = false) {
 /** @param {AbortSignal} signal */
 async function loadNames(signal) {
   try {
-    const { containers } = await call("AdminService/ListContainers", { pageSize: 1000 }, signal);
-    const found = containers.map(({ name }) => name);
+    await readRoles();
+    const found = [...(await readDatabases(signal)).values()].flat().map(({ name }) => name);
     creator.hidden = false;
-    if (found.join("/") === names.join("/")) return;
+    if (found.join("\n") === names.join("\n")) return;
     names = found;
     showNames();
   } catch (error) {
@@ -99,16 +106,23 @@ function showNames() {
       "a",
       { href: containerLink(name), title: name, ariaCurrent },
       icon("box"),
-      element("span", {}, name),
+      element("span", {}, splitName(name)[1]),
     );
   };
-  fill(links, ...known.filter((name) => name.toLowerCase().includes(finder.value.toLowerCase())).map(link));
+  const found = known.filter((name) => name.toLowerCase().includes(finder.value.toLowerCase())).slice(0, MOST_LINKS);
+  const isGrouped = known.some((name) => name.includes("/"));
+  const lines = found.flatMap((name, place) => {
+    const [database] = splitName(name);
+    const isFirst = isGrouped && (place === 0 || database !== splitName(found[place - 1])[0]);
+    return [isFirst && element("div", { className: "database clip", title: database }, database), link(name)];
+  });
+  fill(links, ...lines);
   home.ariaCurrent = shown.name ? null : "page";
 }
 
 function openNamed() {
   const name = finder.value.trim();
-  const only = links.children.length === 1 && names.length > 0 && links.querySelector("a")?.title;
+  const only = links.querySelectorAll("a").length === 1 && names.length > 0 && links.querySelector("a")?.title;
   if (name) location.hash = containerLink(only || name);
   finder.value = "";
   showNames();
@@ -140,8 +154,7 @@ function signIn(failure) {
   const token = textInput({ type: "password", required: true, pattern: "\\s*[!-~]+\\s*" });
   const check = async () => {
     session.signIn(token.value.trim());
-    await call("AdminService/ListContainers", { pageSize: 1 }).catch((error) => {
-      if (Failure.from(error).isOutOfReach) return;
+    await readRoles().catch((error) => {
       session.signOut();
       throw error;
     });
@@ -181,4 +194,6 @@ session.onContact = (reachable) => (offline.hidden = reachable);
 signOut.hidden = !session.token();
 document.documentElement.dataset.theme = localStorage.getItem(THEME) ?? "";
 document.body.append(frame, offline, toasts);
-route(true);
+// If this fails, the view's own calls say why.
+await readRoles().catch(() => {});
+if (!frame.hidden) route(true);

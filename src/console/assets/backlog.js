@@ -96,7 +96,12 @@ export function backlogCard(opened, address, owner, signal) {
     ];
     const cells = [...eventCells(expiration), attempts, element("td", {}, state, remark)];
     const made = {
-      element: element("tr", {}, ...cells, deadLetters && element("td", "figure action", ...actions)),
+      element: element(
+        "tr",
+        {},
+        ...cells,
+        deadLetters && element("td", "figure action", element("div", "for-admins", ...actions)),
+      ),
       /** @param {Held} held */
       show(held) {
         const [line, more] = stateOf(held);
@@ -149,7 +154,7 @@ export function backlogCard(opened, address, owner, signal) {
   const switches = [button("Backlog", () => choose(false)), button("Dead letters", () => choose(true))];
   const forAll = element(
     "div",
-    "inline",
+    "inline for-admins",
     button("Redrive all", () => act(redrive)),
     button("Drop all", () => act(dropAll), "plain warning"),
   );

@@ -1,5 +1,6 @@
 // A form over some of a container's settings, which follows changes that are made elsewhere.
 
+import { may } from "./api.js";
 import { repeat } from "./clock.js";
 import { toast } from "./dialog.js";
 import { button, cardHead, element, fill, form, notice } from "./dom.js";
@@ -22,7 +23,11 @@ const same = (one, other) => JSON.stringify(one) === JSON.stringify(other);
  * @param {Opened} opened @param {() => Container} latest @param {SettingsForm<Value>} settings @param {AbortSignal} signal
  */
 export function settingsCard(opened, latest, { title, stored, build, save }, signal) {
-  const [content, footer, errors] = [element("div", "stack content"), element("footer", "bar"), element("div")];
+  const [content, footer, errors] = [
+    element("div", "stack content"),
+    element("footer", "bar for-admins"),
+    element("div"),
+  ];
   const saver = element("button", { className: "primary", ariaLabel: `Save ${title}` }, "Save");
   const reloader = () => button("Load the latest", () => opened.refresh().then(reset));
   const stale = notice("This was changed elsewhere while you were editing it.", reloader());
@@ -37,6 +42,8 @@ export function settingsCard(opened, latest, { title, stored, build, save }, sig
     value = built.value;
     fill(content, stale, ...built.fields, fill(errors));
     fill(footer, saver, built.status);
+    if (may("admin")) return;
+    for (const input of content.querySelectorAll("input, select:not(.for-all)")) input.setAttribute("disabled", "");
   }
 
   /** Whether the fields hold these settings. @param {Container} container */

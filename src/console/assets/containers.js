@@ -2,8 +2,9 @@
 
 import { Failure, call } from "./api.js";
 import { repeat } from "./clock.js";
+import { createDatabase, deleteDatabase, readDatabases } from "./databases.js";
 import { ask, askToDelete, toast } from "./dialog.js";
-import { Pager, button, changes, containerLink, element, empty, fill, icon, table, write } from "./dom.js";
+import { Pager, button, changes, containerLink, element, empty, fill, icon, iconButton, table, write } from "./dom.js";
 import { obstacle } from "./errors.js";
 import { field, keyPathsField, opener, textInput, throughputField, ttlField } from "./fields.js";
 import * as format from "./format.js";
@@ -18,33 +19,61 @@ const COLUMNS = [
   ["RU by the purge", "figure optional"],
 ];
 
-/** @param {AbortSignal} signal */
-export function containersView(signal) {
+const PAGE_SIZE = 25;
+
+/** @param {AbortSignal} signal @param {() => unknown} changed Called after a database is created or deleted. */
+export function containersView(signal, changed) {
   const card = element("section", "card");
-  const creator = button([icon("plus"), "New container"], createContainer, "primary");
+  const reload = () => (changed(), load());
+  const creators = element(
+    "div",
+    "inline for-admins",
+    button("New database", () => createDatabase().then(reload)),
+    button([icon("plus"), "New container"], () => createContainer(), "primary"),
+  );
   const pager = new Pager(load);
   /** @type {ReturnType<typeof row>[]} */
   let rows = [];
+  let reads = 0;
   const isNew = changes();
 
+  /** @param {Map<string, Container[]>} databases */
+  function show(databases) {
+    // A database without containers takes a line too, unless it is the default one.
+    const lines = [...databases].flatMap(([database, containers]) => {
+      const members = containers.length > 0 || database === format.DEFAULT_DATABASE ? containers : [undefined];
+      return members.map((container) => ({ database, container }));
+    });
+    while (pager.tokens.length > 1 && Number(pager.token) >= lines.length) pager.tokens.pop();
+    const end = Number(pager.token) + PAGE_SIZE;
+    const page = lines.slice(Number(pager.token), end);
+    const count = page.filter(({ container }) => container).length;
+    pager.show(end < lines.length ? String(end) : "", format.count(count, "container"));
+    if (!isNew(JSON.stringify([page, databases.size > 1]))) return;
+
+    rows = [];
+    const body = element("tbody");
+    page.forEach(({ database, container }, place) => {
+      if (databases.size > 1 && database !== page[place - 1]?.database)
+        body.append(heading(database, !container, reload));
+      if (container) body.append(rows[rows.push(row(container)) - 1].element);
+    });
+    if (lines.length === 0) fill(card, welcome());
+    else if (card.contains(pager.element)) card.querySelector("tbody")?.replaceWith(body);
+    else fill(card, table("Containers", COLUMNS, body), pager.element);
+  }
+
   async function load() {
-    const pageToken = pager.token;
+    const read = ++reads;
     try {
-      const page = await call("AdminService/ListContainers", { pageSize: 25, pageToken }, signal);
-      if (pageToken !== pager.token) return;
-      pager.show(page.nextPageToken, format.count(page.containers.length, "container"));
-      if (isNew(JSON.stringify(page.containers))) {
-        rows = page.containers.map(row);
-        const body = element("tbody", {}, ...rows.map((each) => each.element));
-        if (rows.length === 0 && !pageToken) fill(card, welcome());
-        else if (card.contains(pager.element)) card.querySelector("tbody")?.replaceWith(body);
-        else fill(card, table("Containers", COLUMNS, body), pager.element);
-      }
+      const databases = await readDatabases(signal);
+      if (read !== reads) return;
+      show(databases);
     } catch (error) {
       const failure = Failure.from(error);
-      creator.hidden = failure.isOutOfReach;
+      creators.hidden = failure.isOutOfReach;
       // What is on show stays through a passing fault, and so does a name that is being typed.
-      if ((rows.length > 0 && failure.isPassing) || !isNew(failure.message)) return;
+      if ((card.contains(pager.element) && failure.isPassing) || !isNew(failure.message)) return;
       fill(card, obstacle(error, load), failure.isOutOfReach && opener("Container", containerLink));
       return;
     }
@@ -53,7 +82,24 @@ export function containersView(signal) {
   }
 
   repeat(3000, signal, load);
-  return element("div", "view", element("header", "title", element("h1", "grow", "Containers"), creator), card);
+  return element("div", "view", element("header", "title", element("h1", "grow", "Containers"), creators), card);
+}
+
+/** The line over a database's containers. @param {string} database @param {boolean} isEmpty @param {() => unknown} changed */
+function heading(database, isEmpty, changed) {
+  const remover = button("Delete", () => deleteDatabase(database).then(changed), "plain warning for-admins");
+  const adder = iconButton("plus", `Create a container in ${database}`, () => createContainer(database));
+  adder.classList.add("for-admins");
+  const content = element(
+    "div",
+    "inline",
+    icon("database"),
+    element("strong", {}, database),
+    element("span", "muted grow", isEmpty && "No containers"),
+    database !== format.DEFAULT_DATABASE && Object.assign(remover, { ariaLabel: `Delete the database ${database}` }),
+    adder,
+  );
+  return element("tr", "database", element("td", { colSpan: COLUMNS.length }, content));
 }
 
 /** @param {Container} container */
@@ -61,7 +107,11 @@ function row(container) {
   const cells = COLUMNS.slice(2).map(([, className]) => element("td", className));
   const [live, backlog, throughput, requests, purge] = cells;
   write(throughput, format.throughput(container));
-  const link = element("a", { className: "cover", href: containerLink(container.name) }, container.name);
+  const link = element(
+    "a",
+    { className: "cover", href: containerLink(container.name), title: container.name },
+    format.splitName(container.name)[1],
+  );
   const name = element("td", {}, link, element("small", {}, format.layout(container)));
 
   /** @param {AbortSignal} signal */
@@ -82,16 +132,24 @@ function row(container) {
 
 function welcome() {
   const text = "A container holds JSON items, one time-to-live setting for them, and a log of those that have expired.";
-  return empty("box", "No containers yet", text, button("Create your first container", createContainer, "primary"));
+  return empty(
+    "box",
+    "No containers yet",
+    text,
+    button("Create your first container", () => createContainer(), "primary for-admins"),
+  );
 }
 
-export async function createContainer() {
+/** @param {string} [database] */
+export async function createContainer(database) {
+  const parent = textInput({ placeholder: format.DEFAULT_DATABASE, value: database ?? "" });
+  const full = () => format.fullName(parent.value ? `${parent.value}/${name.value}` : name.value);
   const [name, paths] = [textInput({ required: true }), keyPathsField()];
   const deadline = textInput({ placeholder: "None", className: "mono" });
   const shards = element("input", { type: "number", min: "1", max: "64", placeholder: "1" });
   const [ttl, throughput] = [ttlField(undefined), throughputField(0)];
   const body = [
-    field("Name", name),
+    element("div", "pair", field("Name", name), field("Database", parent, "It need not exist yet.")),
     paths.element,
     element(
       "div",
@@ -108,7 +166,7 @@ export async function createContainer() {
   ];
   const work = () =>
     call("AdminService/CreateContainer", {
-      container: name.value,
+      container: full(),
       partitionKeyPaths: paths.value(),
       expireAtPath: deadline.value,
       shardCount: Number(shards.value),
@@ -117,7 +175,7 @@ export async function createContainer() {
     });
   const here = location.hash;
   if (!(await ask({ title: "New container", body, action: "Create", work }))) return;
-  if (location.hash === here) location.hash = containerLink(name.value);
+  if (location.hash === here) location.hash = containerLink(full());
   else toast("Container created");
 }
 
@@ -127,7 +185,8 @@ export async function deleteContainer({ name, etag }) {
     "still holds items, dead letters or unacknowledged expirations. They will be lost, and no subscriber is told.";
   const remove = (/** @type {boolean} */ force) =>
     call("AdminService/DeleteContainer", { container: name, etag, force });
+  const here = location.hash;
   if (!(await askToDelete("container", name, loss, remove))) return;
   toast("Container deleted");
-  if (location.hash.startsWith(containerLink(name, ""))) location.hash = "#/";
+  if (location.hash === here || location.hash.startsWith(containerLink(name, ""))) location.hash = "#/";
 }

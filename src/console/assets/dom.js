@@ -1,5 +1,7 @@
 // Builds the page. Strings become text nodes, and nothing here or elsewhere parses markup.
 
+import { may } from "./api.js";
+
 /**
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag
@@ -46,6 +48,7 @@ const ICONS = {
   close: "M4 4l8 8M12 4l-8 8",
   refresh: "M13.5 8a5.5 5.5 0 1 1-1.7-4M13 1.5v3h-3",
   box: "M2 4.5l6-3 6 3v7l-6 3-6-3zM2 4.5l6 3 6-3M8 7.5v7",
+  database: "M2.5 3.5c0-2.7 11-2.7 11 0s-11 2.7-11 0v9c0 2.7 11 2.7 11 0v-9M2.5 8c0 2.7 11 2.7 11 0",
   grid: "M2.5 2.5h4v4h-4zM9.5 2.5h4v4h-4zM2.5 9.5h4v4h-4zM9.5 9.5h4v4h-4z",
   clock: "M8 1.5a6.5 6.5 0 1 0 0 13 6.5 6.5 0 0 0 0-13M8 4.5V8l2.5 1.5",
   inbox: "M2 9l2-6h8l2 6v4H2zM2 9h3.5l1 2h3l1-2H14",
@@ -67,8 +70,11 @@ export const button = (label, onclick, className = "") =>
 export const iconButton = (name, label, onclick) =>
   element("button", { type: "button", className: "plain square", title: label, ariaLabel: label, onclick }, icon(name));
 
-/** @param {string} name @param {string} [part] The name of something within the tab. */
-export const containerLink = (name, tab = "items", part) =>
+/** A token that only monitors starts at a tab that it can see. */
+const firstTab = () => (may("monitor") && !may("read") ? "settings" : "items");
+
+/** @param {string} name @param {string} [tab] @param {string} [part] The name of something within the tab. */
+export const containerLink = (name, tab = firstTab(), part) =>
   `#/containers/${encodeURIComponent(name)}/${tab}${part ? `/${encodeURIComponent(part)}` : ""}`;
 
 /** @param {string} label @param {string[][]} columns Each a heading and its class. @param {HTMLElement} body */

@@ -51,7 +51,7 @@ export function obstacle(error, retry) {
     return empty("lock", "The control plane is not served here", `${why} Items and the feed still work.`);
   }
   if (code === "PERMISSION_DENIED") {
-    return empty("lock", "Not allowed with this token", `${explain(error)} No role implies another.`);
+    return empty("lock", "Not allowed with this token", explain(error));
   }
   return empty("alert", "This could not be loaded", explain(error), button("Try again", retry));
 }

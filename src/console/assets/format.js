@@ -72,6 +72,17 @@ export function partitionKey(key) {
   return key instanceof Object ? "(none)" : JSON.stringify(key);
 }
 
+export const DEFAULT_DATABASE = "default";
+
+/** A container's database, and its name there. @param {string} full */
+export function splitName(full) {
+  const slash = full.indexOf("/");
+  return slash < 0 ? [DEFAULT_DATABASE, full] : [full.slice(0, slash), full.slice(slash + 1)];
+}
+
+/** A container's name as the server gives it: a bare one in the default database. @param {string} typed */
+export const fullName = (typed) => typed.replace(/^default\/(?=[^/]+$)/, "");
+
 /** What is fixed when a container is created. @param {Container} container */
 export const layout = ({ partitionKeyPaths, shardCount, expireAtPath }) =>
   [

@@ -1,6 +1,6 @@
 // A container's secondary indexes, over the plan that they give a query.
 
-import { Failure, call } from "./api.js";
+import { Failure, call, may } from "./api.js";
 import { repeat } from "./clock.js";
 import { about, ask, toast } from "./dialog.js";
 import { button, cardHead, changes, element, empty, fill, form, icon, table } from "./dom.js";
@@ -40,16 +40,16 @@ export function indexesView({ name: container }, signal) {
     }
   }
 
-  const creator = button([icon("plus"), "New index"], () => createIndex(container).then(load), "primary");
+  const creator = button([icon("plus"), "New index"], () => createIndex(container).then(load), "primary for-admins");
   repeat(1500, signal, () => controlled && load());
   const list = element("section", "card", cardHead("Indexes", element("span", "grow"), creator), content);
-  return element("div", "stack", list, planner.element);
+  return element("div", "stack", list, may("read") && planner.element);
 }
 
 /** @param {Index} index @param {() => unknown} remove */
 function row({ name, paths, unique, state, failure }, remove) {
   const [label, className, remark] = STATES[state];
-  const remover = Object.assign(button("Delete", remove, "plain warning"), { ariaLabel: `Delete ${name}` });
+  const remover = Object.assign(button("Delete", remove, "plain warning for-admins"), { ariaLabel: `Delete ${name}` });
   const remarks = [failure && format.sentence(failure), remark].filter(Boolean).join(" ");
   return element(
     "tr",

@@ -2,7 +2,7 @@
 //
 // Listing costs request units, so a page is read only when asked for. The items on it are then kept fresh.
 
-import { Failure, call } from "./api.js";
+import { Failure, call, may } from "./api.js";
 import { observe, repeat, sleep } from "./clock.js";
 import { coloured } from "./code.js";
 import { countdown, reason } from "./countdown.js";
@@ -201,6 +201,7 @@ export function itemsView(opened, signal) {
   text.oninput = () => fill(plan);
   const creator = button([icon("plus"), "New item"], () => edit(), "primary");
   const toolbar = element("header", "bar", search, iconButton("refresh", "Refresh", load), creator);
+  toolbar.hidden = !may("read") && !may("write");
 
   pager.show("", "");
   load();

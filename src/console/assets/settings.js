@@ -83,7 +83,7 @@ function removal(latest) {
   const what = element("p", "muted grow", "Deleting the container removes its items, expirations and subscriptions.");
   return element(
     "section",
-    "card bar",
+    "card bar for-admins",
     what,
     button("Delete container", () => deleteContainer(latest()), "warning"),
   );

@@ -93,7 +93,7 @@ export function subscriptionView(opened, name, signal) {
   const remove = async () => (await deleteSubscription(address)) && !signal.aborted && (location.hash = list);
   const actions = element(
     "div",
-    { className: "inline", hidden: true },
+    { className: "inline for-admins", hidden: true },
     button("Edit", () => shown && editSubscription(address, shown).then(reload)),
     button("Seek", () => seekSubscription(address).then(reload)),
     button("Delete", remove, "plain warning"),

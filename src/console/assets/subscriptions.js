@@ -39,7 +39,11 @@ export function subscriptionsView(opened, signal, chosen) {
     }
   }
 
-  const creator = button([icon("plus"), "New subscription"], () => createSubscription(container).then(load), "primary");
+  const creator = button(
+    [icon("plus"), "New subscription"],
+    () => createSubscription(container).then(load),
+    "primary for-admins",
+  );
   repeat(2000, signal, () => creator.hidden || load());
   return element("section", "card", cardHead("Subscriptions", element("span", "grow"), creator), content);
 }

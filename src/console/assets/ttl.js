@@ -53,7 +53,7 @@ function build(first, latest, signal) {
     element("option", { value: String(seconds) }, `Next ${format.duration(seconds)}`),
   );
   const fit = element("option", { value: "" }, "Until the last expiry");
-  const horizon = element("select", { ariaLabel: "Forecast horizon" }, fit, ...spans);
+  const horizon = element("select", { className: "for-all", ariaLabel: "Forecast horizon" }, fit, ...spans);
   let previewing = new AbortController();
 
   /** @param {string} className @param {string} text */

@@ -90,6 +90,9 @@ interface Held {
 }
 
 interface Replies {
+  "AdminService/CreateDatabase": object;
+  "AdminService/ListDatabases": { databases: { name: string }[]; nextPageToken: string };
+  "AdminService/DeleteDatabase": object;
   "AdminService/CreateContainer": { container: Container };
   "AdminService/GetContainer": { container: Container };
   "AdminService/ListContainers": { containers: Container[]; nextPageToken: string };
