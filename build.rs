@@ -2,8 +2,9 @@
 
 use std::{env, error::Error, fs, path::PathBuf};
 
-const FILES: [&str; 4] = [
+const FILES: [&str; 5] = [
     "lapsedb/v1/admin_service.proto",
+    "lapsedb/v1/change_feed_service.proto",
     "lapsedb/v1/expiration_service.proto",
     "lapsedb/v1/item_service.proto",
     "lapsedb/v1/test_clock_service.proto",

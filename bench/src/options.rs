@@ -113,6 +113,8 @@ pub enum Row {
     Get,
     /// Batched upserts
     Bulk,
+    /// Upserts with each kind of change feed, against those with none
+    Feed,
     /// Pull and acknowledge, after a mass expiry
     Pull,
     /// Time from a deadline to a webhook on loopback

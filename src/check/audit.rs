@@ -1,6 +1,7 @@
 //! Verifies the invariants between a shard's records, and works out the consistent shard that they add up to.
 //!
-//! A source gives each shard's items, then its events in order, and then its leases.
+//! A source gives each shard's change feed, its items, then its events in order, and then its leases.
+//! The feed is verified, and not salvaged: a salvaged shard begins it again from its items.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,8 +14,8 @@ use super::{
 };
 use crate::{
     model::{
-        Body, Document, Event, Header, ItemKey, Items, Lease, Name, NewContainer, PartitionKey, Position, Result,
-        SecondaryIndex, Sequence, SettingsUpdate, Shard, ShardName, State, Subscription, Timestamp, quote,
+        Body, Document, Event, FeedEntry, Header, ItemKey, Items, Lease, Name, NewContainer, PartitionKey, Position,
+        Result, SecondaryIndex, Sequence, SettingsUpdate, Shard, ShardName, State, Subscription, Timestamp, quote,
     },
     query::entry::Entries,
     storage::{Changes, LeaseChange},
@@ -46,6 +47,8 @@ pub struct Tally {
     /// These count the damaged items too.
     seen: Items,
     seen_events: u64,
+    /// The count and the bytes of the change log.
+    seen_changes: (u64, u64),
     /// The events before the log's start, which only a lease may keep, and whether one was found.
     held: BTreeMap<Sequence, (Event, bool)>,
     broken: BTreeSet<&'static str>,
@@ -57,8 +60,9 @@ impl Tally {
         let leases = |shard: &Shard| {
             shard.subscriptions.iter().map(|each| each.lease_count + each.dead_letters.count).sum::<u64>()
         };
-        let State { items, log, .. } = &self.stated.state;
+        let State { items, log, feed, .. } = &self.stated.state;
         !self.lost.state
+            && self.seen_changes.0 == feed.log.map_or(0, |log| log.count)
             && (self.seen.count, self.seen_events, leases(&self.kept))
                 == (items.count, log.stored_count, leases(&self.stated))
     }
@@ -73,6 +77,11 @@ impl Tally {
             || (listed.iter().all(|value| index(value).is_some())
                 && (settings.indexes.is_empty()
                     || expected().iter().filter(is_complete).eq(listed.iter().filter(is_complete))))
+    }
+
+    /// The shard, unless some of its own records are lost.
+    pub fn stated(&self) -> Option<&Shard> {
+        (!self.lost.settings && !self.lost.state).then_some(&self.stated)
     }
 
     fn require(&mut self, holds: bool, otherwise: &'static str) {
@@ -129,7 +138,7 @@ impl<'a> Audit<'a> {
             (settings.name, Arc::make_mut(&mut settings.schema).shard_count) = (stand_in_name(stated.id()), 1);
         }
         let (held, broken) = Default::default();
-        let tally = Tally { stated, lost, kept, seen, seen_events: 0, held, broken };
+        let tally = Tally { stated, lost, kept, seen, seen_events: 0, seen_changes: (0, 0), held, broken };
         let findings = [
             (is_taken, &*format!("its name, {}, is another container's too", quote(&tally.stated.name().container))),
             (lost.settings, "its settings are lost, so it has this name, the partition key path /id and no TTL"),
@@ -138,6 +147,23 @@ impl<'a> Audit<'a> {
         ];
         findings.into_iter().filter(|(holds, _)| *holds).for_each(|(_, text)| self.found(Some(&tally), None, text));
         tally
+    }
+
+    /// `body` is the one that only this entry keeps, if that can be read. An empty one was lost earlier.
+    pub fn change(&mut self, tally: &mut Tally, entry: &FeedEntry, body: Option<&Body>) {
+        let State { feed, last_revision, log, .. } = tally.stated.state;
+        tally.require(entry.number <= last_revision, "a change has a number that it has not given out");
+        tally.kept.state.last_revision = tally.kept.state.last_revision.max(entry.number);
+        if !feed.has_logged(entry) {
+            return tally.require(entry.is_write(), "it keeps a delete or an expiry that has left its change log");
+        }
+        tally.require(entry.event.is_none_or(|event| log.deleted < event), "a change has lost its expiration");
+        let bytes = entry.kept_body().map(|kept| kept.bytes as usize);
+        tally.seen_changes = (tally.seen_changes.0 + 1, tally.seen_changes.1 + bytes.unwrap_or(0) as u64);
+        if bytes.is_some_and(|bytes| body.is_none_or(|body| ![0, bytes].contains(&body.0.len()))) {
+            let message = format!("the version that change {} ended has lost its JSON", entry.number);
+            self.found(Some(tally), Some(&entry.item.key), message);
+        }
     }
 
     /// `body` is `None` if it cannot be read.
@@ -219,6 +245,7 @@ impl<'a> Audit<'a> {
             .collect();
         tally.require(unneeded.is_empty(), "it keeps an expiration that is past retention and has no lease");
         self.compare(&mut tally);
+        tally.kept.restart_feed();
 
         let Shard { settings, state, .. } = &mut tally.kept;
         unneeded.iter().for_each(|event| state.log.remove(event));
@@ -265,6 +292,8 @@ impl<'a> Audit<'a> {
             tally
                 .require(stated.log.stored_bytes == kept.log.stored_bytes, "its log's size disagrees with its counter");
         }
+        let changes = stated.feed.log.map_or((0, 0), |log| (log.count, log.body_bytes));
+        tally.require(changes == tally.seen_changes, "its change log disagrees with its counters");
         let is_in_order = stated.log.deleted <= stated.log.trimmed && stated.log.trimmed <= stated.log.last;
         tally.require(is_in_order, "its log's positions are out of order");
         tally.kept.state.log.trimmed = kept.log.trimmed.clamp(kept.log.deleted, kept.log.last);

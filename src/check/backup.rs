@@ -53,6 +53,9 @@ pub fn check(mut frames: Decoder<impl Read>, mut audit: Audit) -> Result<Summary
             (_, None) => audit.begin(audit.stand_in(rand::random()), Lost { settings: true, state: true }),
         };
         match frame {
+            Frame::Feed(entries) => {
+                entries.iter().for_each(|(entry, body)| audit.change(&mut tally, entry, Some(body)));
+            }
             Frame::Items(items) => {
                 items.into_iter().try_for_each(|(header, body)| audit.item(&mut tally, header, Some(body)))?;
             }

@@ -15,14 +15,16 @@ use super::{
     finding::Summary,
 };
 use crate::{
-    model::{Body, Event, Header, ItemKey, Kind, Lease, Result},
+    model::{Body, Event, FeedEntry, Header, ItemKey, Kind, Lease, Result},
     storage::{
         embedded::{
             disk::Inspection,
             entries,
             layout::{self, Key, PREFIX_BYTES, SETTINGS, STATE, Table},
         },
-        records::{EntriesRecord, EventRecord, HeaderRecord, LeaseRecord, SettingsRecord, StateRecord, decode},
+        records::{
+            EntriesRecord, EventRecord, FeedEntryRecord, HeaderRecord, LeaseRecord, SettingsRecord, StateRecord, decode,
+        },
     },
 };
 
@@ -32,7 +34,9 @@ pub fn check(files: &Inspection, mut audit: Audit) -> Result<Summary> {
     let stored = shard_ids(files, &[Table::Shards, Table::Items, Table::Indexes, Table::Events])?;
     for &id in stored.difference(&deleted) {
         let tally = begin(files, id, &mut audit)?;
-        let mut shard = ShardReader { files, id, audit: &mut audit, tally, body_count: 0, entry_counts: [0; 2] };
+        let mut shard =
+            ShardReader { files, id, audit: &mut audit, tally, body_count: 0, entry_counts: [0; 2], change_count: 0 };
+        shard.feed()?;
         shard.items()?;
         shard.events()?;
         shard.leases()?;
@@ -85,9 +89,44 @@ struct ShardReader<'a, 'b> {
     body_count: u64,
     /// How many entries of secondary indexes, and lists of those, belong to the items so far.
     entry_counts: [u64; 2],
+    /// How many entries of the change feed belong to the records so far.
+    change_count: u64,
 }
 
 impl ShardReader<'_, '_> {
+    fn feed(&mut self) -> Result<()> {
+        each(self.files, Table::Feed.of(self.id).range(), |_, value| {
+            let Some(entry) = value.and_then(read_change) else {
+                self.found(None, "an entry of its change feed is damaged");
+                return Ok(());
+            };
+            let mut body = None;
+            if self.tally.stated().is_some_and(|shard| shard.state.feed.has_logged(&entry)) {
+                let has_ended_one = entry.ended.is_some_and(|ended| self.change(ended.revision).is_some());
+                self.change_count += u64::from(!entry.is_write()) + u64::from(has_ended_one);
+                body = entry.kept_body().and_then(|kept| self.body(kept.body_revision));
+            }
+            self.audit.change(&mut self.tally, &entry, body.as_ref());
+            Ok(())
+        })
+    }
+
+    fn change(&self, number: u64) -> Option<FeedEntry> {
+        read_change(&self.files.view.get(&Table::Feed.of(self.id).number(number).bytes).ok()??)
+    }
+
+    /// Each item has the entry of its last write, unless a pass has yet to reach it.
+    fn latest_change(&mut self, header: &Header) {
+        let Some(shard) = self.tally.stated().filter(|shard| shard.may_have_feed_entries()) else { return };
+        let is_owed =
+            shard.keeps_feed() && (shard.settings.feed_pass.is_none() || header.revision > shard.state.feed.since);
+        if self.change(header.revision).is_some_and(|entry| entry.item.key == header.key) {
+            self.change_count += 1;
+        } else if is_owed {
+            self.found(Some(&header.key), "the item is missing from its change feed");
+        }
+    }
+
     fn items(&mut self) -> Result<()> {
         let (mut indexed_count, mut superseded) = (0, HashSet::new());
         each(self.files, Table::Items.of(self.id).range(), |stored_key, value| {
@@ -152,7 +191,8 @@ impl ShardReader<'_, '_> {
     }
 
     fn item(&mut self, header: Header) -> Result<()> {
-        let body = self.body(&header);
+        let body = self.body(header.body_revision);
+        self.latest_change(&header);
         self.entries(&header, body.as_ref());
         self.audit.item(&mut self.tally, header, body)
     }
@@ -178,7 +218,7 @@ impl ShardReader<'_, '_> {
             let Some(event) = value.and_then(|value| decode::<EventRecord>(value).ok()).map(Event::from) else {
                 return Ok(());
             };
-            let body = if event.has_body { self.body(&event.item) } else { Some(Body::default()) };
+            let body = if event.has_body { self.body(event.item.body_revision) } else { Some(Body::default()) };
             self.audit.event(&mut self.tally, event, body)
         })
     }
@@ -209,12 +249,17 @@ impl ShardReader<'_, '_> {
         if [count(Table::Entries)?, count(Table::EntryLists)?] != self.entry_counts {
             self.found(None, "its secondary indexes have entries that belong to no item");
         }
+        if self.tally.stated().is_some()
+            && self.files.view.count_keys(Table::Feed.of(self.id).range())? > self.change_count
+        {
+            self.found(None, "its change feed has entries that belong to no item");
+        }
         self.audit.end(self.tally)
     }
 
-    fn body(&mut self, header: &Header) -> Option<Body> {
+    fn body(&mut self, revision: u64) -> Option<Body> {
         self.body_count += 1;
-        self.files.view.get(&layout::body(self.id, header.body_revision).bytes).ok().flatten().map(Body)
+        self.files.view.get(&layout::body(self.id, revision).bytes).ok().flatten().map(Body)
     }
 
     fn record<R: Message + Default + Into<T>, T>(&self, key: Key) -> Option<T> {
@@ -248,6 +293,10 @@ fn each(
         visit(&damaged, None)?;
         step_past(&damaged, &mut range.start);
     }
+}
+
+fn read_change(value: &[u8]) -> Option<FeedEntry> {
+    decode::<FeedEntryRecord>(value).and_then(TryInto::try_into).ok()
 }
 
 fn number_at(key: &[u8], offset: usize) -> Option<u64> {

@@ -7,7 +7,10 @@ use prost::Message;
 
 use super::{Finding, Report, audit::Audit, directory};
 use crate::{
-    model::{Document, Event, Lease, NewContainer, Position, Shard, Subscription, Timestamp, Ttl},
+    model::{
+        Cause, ChangeFeed, Document, Event, FeedEntry, Lease, NewContainer, Position, SettingsUpdate, Shard,
+        Subscription, Timestamp, Ttl,
+    },
     storage::{
         Changes, Effect, ItemChange, LeaseChange,
         embedded::{
@@ -116,6 +119,43 @@ fn keys_that_disagree_with_each_other_are_found() {
         (layout::Table::Shards.of(ID).push(&[layout::STATE]).remove(), "its counters are lost"),
     ];
     for (write, expected) in cases {
+        let found = messages(&changes, vec![write]);
+        assert!(found.contains(expected), "{expected}: {found}");
+    }
+}
+
+/// A shard that keeps all versions, whose item was created as revision 2 and replaced as revision 3.
+fn with_feed() -> Changes {
+    let others = SettingsUpdate { change_feed: Some(ChangeFeed::AllVersions), ..Default::default() };
+    let mut shard = Shard::new("c".into(), &NewContainer { others, ..Default::default() }, ID, NOW);
+    let mut changes = Changes::new(Arc::new(shard.clone()), Effect::Durable);
+    let (document, mut ended) = (Document::parse(r#"{"id":"a"}"#, &shard.settings.schema).unwrap(), None);
+    for cause in [Cause::Create, Cause::Replace] {
+        let number = shard.state.next_revision();
+        let item = document.header(number, NOW);
+        let ended = ended.replace((&item).into());
+        let entry = FeedEntry { number, batch: number, cause, time: NOW, item, deadline: None, ended, event: None };
+        shard.state.feed.log.as_mut().unwrap().add(&entry);
+        changes.feed.added.push(entry);
+    }
+    changes.feed.added_bodies.push((2, document.body.clone()));
+    let item = document.header(3, NOW);
+    shard.add_item(&item);
+    changes.items.push(ItemChange { old: None, new: Some(item), body: Some(document.body) });
+    Changes { shard: Arc::new(shard), ..changes }
+}
+
+#[test]
+fn a_change_feed_that_disagrees_with_the_items_is_found() {
+    let (changes, entry) = (with_feed(), |number| layout::Table::Feed.of(ID).number(number));
+    assert_eq!(messages(&changes, Vec::new()), "");
+    for (write, expected) in [
+        (entry(3).remove(), "the item is missing from its change feed"),
+        (entry(2).remove(), "its change log disagrees with its counters"),
+        (entry(2).set(vec![0xff]), "an entry of its change feed is damaged"),
+        (entry(1).add(Vec::new()), "entries that belong to no item"),
+        (layout::body(ID, 2).remove(), "the version that change 3 ended has lost its JSON"),
+    ] {
         let found = messages(&changes, vec![write]);
         assert!(found.contains(expected), "{expected}: {found}");
     }

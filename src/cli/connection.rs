@@ -18,8 +18,8 @@ use tonic_types::StatusExt;
 
 use super::{exit::Exit, values};
 use crate::proto::{
-    admin_service_client::AdminServiceClient, expiration_service_client::ExpirationServiceClient,
-    item_service_client::ItemServiceClient,
+    admin_service_client::AdminServiceClient, change_feed_service_client::ChangeFeedServiceClient,
+    expiration_service_client::ExpirationServiceClient, item_service_client::ItemServiceClient,
 };
 
 const HEADING: &str = "Connection";
@@ -187,6 +187,10 @@ impl Connection {
 
     pub fn items(&self) -> ItemServiceClient<Transport> {
         ItemServiceClient::new(self.transport.clone())
+    }
+
+    pub fn changes(&self) -> ChangeFeedServiceClient<Transport> {
+        ChangeFeedServiceClient::new(self.transport.clone())
     }
 
     pub fn expirations(&self) -> ExpirationServiceClient<Transport> {

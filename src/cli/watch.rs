@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::Status;
 
 use super::{
@@ -21,7 +22,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 pub struct Arguments {
     container: String,
-    /// Start with the oldest expiration within retention, and not with the next one
+    /// Follow the change feed, and not the expirations: the most that the container keeps, or --changes=latest
+    #[arg(long, value_name = "KIND", require_equals = true, conflicts_with_all = ["filter", "id_prefix"])]
+    changes: Option<Option<Versions>>,
+    /// Start with the oldest within retention, or with every live item, and not with the next one
     #[arg(long, conflicts_with = "cursor")]
     from_oldest: bool,
     /// Start after this position
@@ -43,7 +47,21 @@ pub struct Arguments {
     limit: Option<usize>,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Versions {
+    /// The latest version of each live item
+    Latest = ChangeFeed::Latest as isize,
+    /// Every create, replace, delete and expiry
+    #[value(alias = "all_versions")]
+    AllVersions = ChangeFeed::AllVersions as isize,
+}
+
+/// The lines of a reply, and the cursor after them.
+type Reply = (Vec<String>, String);
+
 struct Watch {
+    /// With this, the request is sent as one for changes.
+    change_feed: Option<i32>,
     /// Always resumes after the last line that was printed.
     request: WatchExpirationsRequest,
     left: usize,
@@ -62,7 +80,8 @@ impl Arguments {
             filter: self.filter.unwrap_or_default(),
             start_time: self.start_time,
         };
-        let mut watch = Watch { request, left: self.limit.unwrap_or(usize::MAX), is_connected: false };
+        let change_feed = self.changes.map(|versions| versions.map_or(0, |versions| versions as i32));
+        let mut watch = Watch { change_feed, request, left: self.limit.unwrap_or(usize::MAX), is_connected: false };
         tokio::select! {
             outcome = watch.follow(connection, output) => outcome,
             error = output::closed() => Err(error),
@@ -88,25 +107,39 @@ impl Watch {
         }
     }
 
+    async fn open(&self, connection: &Connection, output: Output) -> Result<BoxStream<'static, Result<Reply, Status>>> {
+        let Some(change_feed) = self.change_feed else {
+            let replies = call!(connection.expirations.watch_expirations(self.request))?;
+            let lines = move |expirations: &[Expiration]| expirations.iter().map(|each| line(each, output)).collect();
+            return Ok(replies.map_ok(move |reply| (lines(&reply.expirations), reply.cursor)).boxed());
+        };
+        let WatchExpirationsRequest { container, from_oldest, cursor, start_time, partition_key, .. } =
+            self.request.clone();
+        let request = WatchChangesRequest { container, change_feed, from_oldest, cursor, start_time, partition_key };
+        let replies = call!(connection.changes.watch_changes(request))?;
+        let lines = move |changes: &[Change]| changes.iter().map(|change| change_line(change, output)).collect();
+        Ok(replies.map_ok(move |reply| (lines(&reply.changes), reply.cursor)).boxed())
+    }
+
     async fn stream(&mut self, connection: &Connection, output: Output) -> Result<()> {
         let began = SystemTime::now();
-        let mut replies = call!(connection.expirations.watch_expirations(self.request))?;
+        let mut replies = self.open(connection, output).await?;
         loop {
-            let reply = replies.message().await?.ok_or_else(|| Status::unavailable("the stream ended"))?;
+            let (lines, cursor) = replies.try_next().await?.ok_or_else(|| Status::unavailable("the stream ended"))?;
             if !std::mem::replace(&mut self.is_connected, true) {
-                output::note(&format!("watching after cursor {}", reply.cursor));
+                output::note(&format!("watching after cursor {cursor}"));
             }
-            output::lines(reply.expirations.iter().take(self.left).map(|expiration| line(expiration, output)))?;
-            self.left = self.left.saturating_sub(reply.expirations.len());
+            output::lines(lines.iter().take(self.left).cloned())?;
+            self.left = self.left.saturating_sub(lines.len());
             if self.left == 0 {
                 return Ok(());
             }
             // A start that is still to come holds until something has been recorded since.
-            self.request.start_time.take_if(|start| {
-                !reply.expirations.is_empty() || SystemTime::try_from(*start).is_ok_and(|start| start < began)
-            });
+            self.request
+                .start_time
+                .take_if(|start| !lines.is_empty() || SystemTime::try_from(*start).is_ok_and(|start| start < began));
             if self.request.start_time.is_none() {
-                (self.request.from_oldest, self.request.cursor) = (false, reply.cursor);
+                (self.request.from_oldest, self.request.cursor) = (false, cursor);
             }
         }
     }
@@ -122,11 +155,32 @@ fn line(expiration: &Expiration, output: Output) -> String {
     }
 }
 
-/// An expired item for people; its key, if that is all there is.
+fn change_line(change: &Change, output: Output) -> String {
+    let cause = change.cause().as_str_name().trim_start_matches("CHANGE_CAUSE_").to_lowercase();
+    let time = output::time(change.record_time);
+    if let Output::Tables = output {
+        let (time, item) = (time.unwrap_or_default(), describe_item(change.item.as_ref(), change.damaged));
+        return format!("{time:24}  {}  {cause:7}  {item}", change.cursor);
+    }
+    let object = Object::default()
+        .with("shard", change.shard)
+        .with("number", change.number)
+        .with("cursor", &change.cursor)
+        .with("cause", cause)
+        .with("record_time", time);
+    let object = if change.damaged { object.with("damaged", true) } else { object };
+    change.item.iter().fold(object, item::envelope).end()
+}
+
 pub fn describe(expiration: &Expiration) -> String {
-    let Some(item) = &expiration.item else { return String::new() };
+    describe_item(expiration.item.as_ref(), expiration.damaged)
+}
+
+/// An item for people; its key, if that is all there is.
+fn describe_item(item: Option<&Item>, is_damaged: bool) -> String {
+    let Some(item) = item else { return String::new() };
     if item.json.is_empty() {
-        let remark = if expiration.damaged { " (its JSON is damaged)" } else { "" };
+        let remark = if is_damaged { " (its JSON is damaged)" } else { "" };
         format!("{} in partition {}{remark}", item.id, output::partition_key(item.partition_key.as_ref()))
     } else {
         item::without_system_properties(item)

@@ -13,7 +13,13 @@ mod messages {
 }
 
 /// The empty name stands for the whole server.
-const SERVICES: [&str; 4] = ["", "lapsedb.v1.ItemService", "lapsedb.v1.AdminService", "lapsedb.v1.ExpirationService"];
+const SERVICES: [&str; 5] = [
+    "",
+    "lapsedb.v1.ItemService",
+    "lapsedb.v1.AdminService",
+    "lapsedb.v1.ExpirationService",
+    "lapsedb.v1.ChangeFeedService",
+];
 
 fn status(is_serving: bool) -> HealthCheckResponse {
     HealthCheckResponse { status: if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing }.into() }

@@ -7,7 +7,7 @@ use prost_reflect::{MessageDescriptor, MethodDescriptor};
 use super::{
     admin, databases,
     decode::DESCRIPTORS,
-    expirations,
+    expirations, feed,
     handler::{Answer, Handler, Requests, bidirectional, streaming, unary},
     health, indexes, items, subscriptions,
 };
@@ -53,6 +53,7 @@ fn table() -> Vec<(&'static str, Handler)> {
         ("lapsedb.v1.ExpirationService.AcknowledgeExpirations", unary(expirations::acknowledge_expirations)),
         ("lapsedb.v1.ExpirationService.ModifyLeases", unary(expirations::modify_leases)),
         ("lapsedb.v1.ExpirationService.PeekExpirations", unary(expirations::peek_expirations)),
+        ("lapsedb.v1.ChangeFeedService.WatchChanges", streaming(feed::watch_changes)),
         ("lapsedb.v1.AdminService.CreateContainer", unary(admin::create_container)),
         ("lapsedb.v1.AdminService.GetContainer", unary(admin::get_container)),
         ("lapsedb.v1.AdminService.ListContainers", unary(admin::list_containers)),
@@ -91,7 +92,7 @@ static BY_PATH: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
         let descriptor = DESCRIPTORS.get_service_by_name(service)?.methods().find(|method| method.name() == name)?;
         let plane = match service {
             "grpc.health.v1.Health" => Planes::Both,
-            "lapsedb.v1.ItemService" | "lapsedb.v1.ExpirationService" => Planes::Data,
+            "lapsedb.v1.ItemService" | "lapsedb.v1.ExpirationService" | "lapsedb.v1.ChangeFeedService" => Planes::Data,
             _ => Planes::Control,
         };
         Some((format!("/{service}/{name}"), Method { name, input: descriptor.input(), descriptor, plane, handler }))

@@ -9,6 +9,7 @@ mod convert;
 mod databases;
 mod decode;
 mod expirations;
+mod feed;
 mod handler;
 mod health;
 mod indexes;

@@ -215,7 +215,9 @@ fn convert(table: Table, key: &[u8], value: &[u8]) -> Result<Vec<u8>> {
         Table::Leases | Table::Returns => {
             LeaseRecord::from(&Lease::from(decode::<format1::Lease>(value)?)).encode_to_vec()
         }
-        Table::Bodies | Table::Shards | Table::Deleted | Table::Entries | Table::EntryLists => value.to_vec(),
+        Table::Bodies | Table::Shards | Table::Deleted | Table::Entries | Table::EntryLists | Table::Feed => {
+            value.to_vec()
+        }
     })
 }
 

@@ -200,12 +200,14 @@ impl Container {
             throughput,
             key_only_events: self.key_only_events,
             change_feed: ChangeFeed::Off,
+            feed_pass: None,
             event_retention: self.event_retention,
             revision: self.settings_revision,
             restoring: self.restoring,
         };
         let [inherited_head, own_head] = self.heads.map(Into::into);
         let state = model::State {
+            feed: model::Feed::OFF,
             floor: Timestamp(self.time),
             // Format 1 had no heartbeat, but its budget's time moved with reads too.
             commit_time: Timestamp(self.time.max(budget.time)),

@@ -49,6 +49,19 @@ const BEFORE: &str = r#"
         PRIMARY KEY (shard, key, ordinal)
     );
     CREATE INDEX entries_in_order ON lapsedb.entries (shard_id, entry);
+    CREATE TABLE lapsedb.changes (
+        shard  text COLLATE "C" NOT NULL,
+        number bigint NOT NULL,
+        record bytea  NOT NULL,
+        PRIMARY KEY (shard, number)
+    );
+    CREATE TABLE lapsedb.bodies (
+        shard    text COLLATE "C" NOT NULL,
+        revision bigint NOT NULL,
+        body     bytea,
+        event    bigint,
+        PRIMARY KEY (shard, revision)
+    );
     CREATE TABLE lapsedb.subscriptions (
         shard  text COLLATE "C" NOT NULL,
         id     bigint NOT NULL,

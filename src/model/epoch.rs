@@ -50,6 +50,14 @@ impl Epochs {
         self.last_where(|epoch| epoch.sequence < sequence)
     }
 
+    /// The epochs for cursors of the change feed, whose positions are revisions. They have other ids, so that
+    /// neither kind of cursor passes for the other.
+    pub fn of_feed(&self) -> Self {
+        const OFFSET: u64 = 0x9e37_79b9_7f4a_7c15;
+        let epoch = |epoch: &Epoch| Epoch { id: epoch.id.wrapping_add(OFFSET), sequence: epoch.revision, ..*epoch };
+        Self { first: self.first.wrapping_add(OFFSET), later: self.later.iter().map(epoch).collect() }
+    }
+
     fn last_where(&self, began_before: impl Fn(&Epoch) -> bool) -> u64 {
         self.later.iter().rfind(|epoch| began_before(epoch)).map_or(self.first, |epoch| epoch.id)
     }

@@ -35,7 +35,7 @@ pub use cursor::{AckId, Cursor, Start};
 pub use document::{Body, Document};
 pub use epoch::{Epoch, Epochs, Revision, Sequence};
 pub use error::{Error, Result, quote};
-pub use feed::ChangeFeed;
+pub use feed::{Cause, Change, ChangeFeed, ChangeLog, Feed, FeedEntry, Version};
 pub use item::{Damage, DeadlineSource, Event, Expiration, Header, Item};
 pub use key::{Address, ItemKey, PartitionKey, prefixed};
 pub use name::{DEFAULT_DATABASE, Name, ShardName};

@@ -88,11 +88,11 @@ reasons! {
     NotFound: ContainerNotFound, DatabaseNotFound, IndexNotFound, ItemNotFound, ServiceNotFound, SubscriptionNotFound, TokenNotFound;
     Exists: ContainerExists, DatabaseExists, IndexExists, ItemExists, SubscriptionExists, TokenExists, UniqueIndexViolated;
     Conflict: ContainerRecreated, EtagMismatch;
-    Precondition: CannotListen, ClockAhead, ConditionFailed, ContainerNotEmpty, DatabaseNotEmpty, FilterNeedsItem, DataDirectory, NoTestClock, PurgeBehind,
+    Precondition: CannotListen, ChangeFeedOff, ClockAhead, ConditionFailed, ContainerNotEmpty, DatabaseNotEmpty, FilterNeedsItem, DataDirectory, NoTestClock, PurgeBehind,
         SchemaNotCreated, SchemaVersion, StoreNotEmpty, SubscriptionNotEmpty, TooManyIndexes, TooManySubscriptions,
         UnsupportedFeature, WouldExpireItems, WouldSkipExpirations;
     Trimmed: CursorTrimmed;
-    Exhausted: DiskFull, FiltersBehind, Overloaded, Throttled;
+    Exhausted: ChangeFeedBuilding, DiskFull, FiltersBehind, Overloaded, Throttled;
     Unauthenticated: TokenExpired, TokenInvalid, TokenMissing, TokenRevoked;
     Denied: ForeignHost, ForeignOrigin, PermissionDenied;
     Unimplemented: UnknownEncoding, UnknownMethod, WrongPlane;

@@ -3,7 +3,12 @@
 //! Every shard has a copy of the definition, and its own entries. An index is filled, and later emptied, by a
 //! *pass* over the shard's items, a slice to a turn. Its state changes in all the shards at once.
 
+use std::time::Duration;
+
 use super::{Error, IndexPath, ItemKey, Name, Reason, Result, Timestamp, limits};
+
+/// How long a pass waits before it looks again for room on the disk.
+const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct IndexDefinition {
@@ -43,6 +48,11 @@ pub struct Pass {
 
 impl Pass {
     pub const START: Self = Self { after: None, resume_time: Timestamp(0) };
+
+    /// For a disk that is full.
+    pub fn paused(&self, now: Timestamp) -> Self {
+        Self { resume_time: now + FULL_DISK_PAUSE, ..self.clone() }
+    }
 }
 
 impl IndexDefinition {

@@ -43,6 +43,8 @@ pub struct Settings {
     pub key_only_events: bool,
     pub event_retention: Duration,
     pub change_feed: ChangeFeed,
+    /// Gives the older items their entries in the feed, or once that is off takes all entries away.
+    pub feed_pass: Option<Pass>,
     /// Names this version of the settings, in their etag. Callers see the first shard's.
     pub revision: Revision,
     /// Set while a restore is filling the container.
@@ -64,6 +66,7 @@ impl Settings {
             key_only_events: false,
             event_retention: DEFAULT_RETENTION,
             change_feed: ChangeFeed::Off,
+            feed_pass: None,
             revision: 0,
             restoring: false,
             indexes: Vec::new(),
@@ -71,12 +74,12 @@ impl Settings {
         }
     }
 
-    pub fn update(&mut self, update: &SettingsUpdate) {
+    /// `Shard::update` sets the change feed, which has state too.
+    pub(super) fn update(&mut self, update: &SettingsUpdate) {
         self.definition = update.definition.as_ref().unwrap_or(&self.definition).clone();
         self.throughput = update.throughput.unwrap_or(self.throughput);
         self.key_only_events = update.key_only_events.unwrap_or(self.key_only_events);
         self.event_retention = update.event_retention.unwrap_or(self.event_retention);
-        self.change_feed = update.change_feed.unwrap_or(self.change_feed);
     }
 
     /// Tells the container from any other, also from one that had the same name before.
@@ -125,6 +128,7 @@ impl Settings {
     /// For a shard that is about to be loaded afresh, with entries in the maintained indexes alone. A build
     /// starts again, since another backend has the items in another order.
     pub fn restart_passes(&mut self) {
+        self.feed_pass = self.feed_pass.as_ref().map(|_| Pass::START);
         self.indexes.retain(|index| index.state != IndexState::Deleted);
         for index in &mut self.indexes {
             index.pass = (index.state == IndexState::Building && index.is_maintained()).then_some(Pass::START);

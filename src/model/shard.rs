@@ -6,8 +6,9 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    AckId, Error, Header, Index, IndexDefinition, IndexState, Name, NewContainer, Period, Policy, Position, Reason,
-    Result, SecondaryIndex, Sequence, Settings, SettingsUpdate, ShardName, State, Subscription, Timestamp, Ttl, quote,
+    AckId, ChangeFeed, ChangeLog, Error, Feed, Header, Index, IndexDefinition, IndexState, Name, NewContainer, Pass,
+    Period, Policy, Position, Reason, Result, SecondaryIndex, Sequence, Settings, SettingsUpdate, ShardName, State,
+    Subscription, Timestamp, Ttl, quote,
 };
 
 /// An idle shard commits the time this often, so that a start can tell idleness from a wrong clock.
@@ -36,7 +37,7 @@ impl Shard {
         let settings = Settings::new(name, container.schema.clone(), policy, epoch, now);
         let mut shard =
             Self { settings: Arc::new(settings), state: State::new(epoch, now), subscriptions: Arc::default() };
-        shard.update(&container.others);
+        shard.update(&container.others, now);
         let ready = |(id, definition): (u8, &IndexDefinition)| SecondaryIndex {
             state: IndexState::Ready,
             pass: None,
@@ -65,9 +66,69 @@ impl Shard {
         self.settings.container_id()
     }
 
-    pub fn update(&mut self, update: &SettingsUpdate) {
+    pub fn update(&mut self, update: &SettingsUpdate, now: Timestamp) {
+        if let Some(feed) = update.change_feed.filter(|feed| *feed != self.settings.change_feed) {
+            self.set_change_feed(feed, now);
+        }
         self.revise_settings().update(update);
         self.state.budget.set_throughput(self.settings.shard_throughput());
+    }
+
+    fn set_change_feed(&mut self, new: ChangeFeed, now: Timestamp) {
+        let (was_kept, last) = (self.keeps_feed(), self.state.last_revision);
+        Arc::make_mut(&mut self.settings).change_feed = new;
+        let State { feed, log, .. } = &mut self.state;
+        if new == ChangeFeed::AllVersions {
+            // What is left of an earlier log stays unreadable, and goes on being deleted.
+            let (deleted, count, body_bytes, released_event) = feed
+                .log
+                .map_or((last, 0, 0, log.last), |old| (old.deleted, old.count, old.body_bytes, old.released_event));
+            let (trimmed, trimmed_time, retained_since) = (last, now, now);
+            feed.log =
+                Some(ChangeLog { trimmed, trimmed_time, retained_since, deleted, count, body_bytes, released_event });
+        }
+        if !was_kept {
+            (feed.since, feed.since_time) = (last, now);
+        }
+        if was_kept != self.keeps_feed() {
+            self.begin_feed_pass();
+        }
+        self.close_empty_change_log();
+        self.state.wake_subscribers();
+    }
+
+    /// For a shard that is loaded with its items, and without its feed's entries.
+    pub fn restart_feed(&mut self) {
+        let feed = std::mem::take(&mut Arc::make_mut(&mut self.settings).change_feed);
+        (self.state.feed, Arc::make_mut(&mut self.settings).feed_pass) = (Feed::OFF, None);
+        if feed != ChangeFeed::Off {
+            self.set_change_feed(feed, self.state.floor);
+        }
+    }
+
+    /// Ends a log that has been emptied, unless all versions are still kept.
+    pub fn close_empty_change_log(&mut self) {
+        let Some(log) = self.state.feed.log.as_mut().filter(|log| log.count == 0) else { return };
+        log.deleted = log.trimmed;
+        if self.settings.change_feed != ChangeFeed::AllVersions {
+            self.state.feed.log = None;
+            if !self.keeps_feed() {
+                self.begin_feed_pass();
+            }
+        }
+    }
+
+    fn begin_feed_pass(&mut self) {
+        Arc::make_mut(&mut self.settings).feed_pass = (self.state.items.count > 0).then_some(Pass::START);
+    }
+
+    /// Whether a write gives its item an entry in the feed.
+    pub fn keeps_feed(&self) -> bool {
+        self.settings.change_feed != ChangeFeed::Off || self.state.feed.log.is_some()
+    }
+
+    pub fn may_have_feed_entries(&self) -> bool {
+        self.keeps_feed() || self.settings.feed_pass.is_some()
     }
 
     pub fn set_default_ttl(&mut self, default: Option<Ttl>, now: Timestamp) {
@@ -167,15 +228,25 @@ impl Shard {
         &mut Arc::make_mut(&mut self.settings).indexes
     }
 
-    /// How far events may be deleted: past retention, and handed out by every subscription.
+    /// How far events may be deleted: past retention, handed out by every subscription, and not in the feed.
     pub fn deletable(&self) -> Sequence {
-        self.live_subscriptions().map(|subscription| subscription.delivered).fold(self.state.log.trimmed, Sequence::min)
+        let delivered = self.live_subscriptions().map(|subscription| subscription.delivered);
+        delivered.chain(self.state.feed.log.map(|log| log.released_event)).fold(self.state.log.trimmed, Sequence::min)
     }
 
     /// The earliest that an event can pass retention, on a server that `started` then.
     pub fn trim_time(&self, started: Timestamp) -> Option<Timestamp> {
         let log = &self.state.log;
         (log.trimmed < log.last).then(|| age_out(log.retained_since, self.settings.event_retention, started))
+    }
+
+    /// When the change log is next trimmed. A busy shard does that once in a while, and not in every turn.
+    pub fn change_trim_time(&self, started: Timestamp) -> Option<Timestamp> {
+        let log = self.state.feed.log.filter(|log| log.count > 0)?;
+        Some(match self.settings.change_feed == ChangeFeed::AllVersions && log.deleted == log.trimmed {
+            true => age_out(log.retained_since, self.settings.event_retention, started) + TRIM_SLACK,
+            false => Timestamp(0),
+        })
     }
 
     /// The earliest that part of a subscription's backlog can be dropped.
@@ -210,7 +281,9 @@ impl Shard {
         let pass = self.settings.indexes.iter().find_map(|index| Some(index.pass.as_ref()?.resume_time.max(now)));
         let verdict = self.settings.indexes.iter().any(SecondaryIndex::awaits_verdict).then(|| now + HANDOVER_INTERVAL);
         let times = trims.chain(purge).chain(deletion).chain(postdating).chain(deliveries).chain(pass).chain(verdict);
-        times.fold(self.heartbeat_time(), Timestamp::min)
+        let feed_pass = self.settings.feed_pass.as_ref().map(|pass| pass.resume_time);
+        let feed = self.change_trim_time(started).into_iter().chain(feed_pass).map(|time| time.max(now));
+        times.chain(feed).fold(self.heartbeat_time(), Timestamp::min)
     }
 }
 

@@ -1,6 +1,6 @@
 //! A shard's state: its time floor, and the counters that commits move.
 
-use super::{Budget, Event, Header, Index, Position, Postdating, Revision, Sequence, Throughput, Timestamp};
+use super::{Budget, Event, Feed, Header, Index, Position, Postdating, Revision, Sequence, Throughput, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct State {
@@ -15,6 +15,7 @@ pub struct State {
     /// Changes whenever a waiting subscriber should look again.
     pub signal: u64,
     pub postdating: Option<Postdating>,
+    pub feed: Feed,
 }
 
 impl State {
@@ -43,6 +44,7 @@ impl State {
             budget: Budget::new(Throughput::default(), now),
             signal,
             postdating: None,
+            feed: Feed::OFF,
         }
     }
 

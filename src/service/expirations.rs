@@ -1,12 +1,13 @@
 //! Watches, and the workers of subscriptions.
 
-use std::{pin::pin, time::Duration};
+use std::time::Duration;
 
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::Stream;
 
 use super::{
     call::Call,
     paging::{self, Listing, PageRequest},
+    stream,
 };
 use crate::{
     access::Role,
@@ -15,13 +16,8 @@ use crate::{
         checked_duration, limits,
     },
     query::Condition,
-    quota::Holder,
-    store::{LeaseUpdate, Peeked, PullRequest, Pulled, Watch, WatchRequest},
+    store::{LeaseUpdate, Peeked, PullRequest, Pulled, WatchRequest},
 };
-
-const HEARTBEAT: Duration = Duration::from_secs(15);
-/// A watch's reply, unless one event is larger.
-const REPLY_BYTES: usize = 128 << 10;
 
 /// A call that may read one container's expirations.
 pub struct Subscriber {
@@ -101,18 +97,8 @@ impl Subscriber {
         if id_prefix.len() > limits::ID_BYTES {
             return Err(Error::new(Reason::InvalidId, format!("id_prefix must be at most {} bytes", limits::ID_BYTES)));
         }
-        let slot = call.service.0.quotas.watches.try_take(Holder::Container(name.clone()), 1);
-        let slot = slot.ok_or_else(|| Error::overloaded("too many watches are open"))?;
-        let watch = call.store.watch(&name, WatchRequest { start, partition, id_prefix, condition }).await?;
-
-        let (first, heartbeat) = ((Vec::new(), watch.cursor().clone()), call.store.clock().sleep(HEARTBEAT));
-        let rest = stream::try_unfold((call, watch, heartbeat, slot), async |(call, mut watch, heartbeat, slot)| {
-            let expirations = call.until_ended(next_expirations(&call, &mut watch, heartbeat)).await?;
-            call.wait_to_encode().await;
-            let heartbeat = call.store.clock().sleep(HEARTBEAT);
-            Ok(Some(((expirations, watch.cursor().clone()), (call, watch, heartbeat, slot))))
-        });
-        Ok(stream::iter([Ok(first)]).chain(rest))
+        let (store, request) = (call.store.clone(), WatchRequest { start, partition, id_prefix, condition });
+        stream::follow(call, name.clone(), async move { store.watch(&name, request).await }).await
     }
 
     pub async fn pull(&self, subscription: &str, options: PullOptions) -> Result<Pulled> {
@@ -186,32 +172,6 @@ impl Subscriber {
         let (found, next) =
             call.with_room(|| call.store.peek(name, subscription.clone(), dead_letters, after, size)).await?;
         Ok((found, listing.token(next.and_then(|next| postcard::to_stdvec(&next).ok()).as_deref())))
-    }
-}
-
-/// Waits for expirations to send, or for `heartbeat`.
-async fn next_expirations(
-    call: &Call,
-    watch: &mut Watch,
-    heartbeat: impl Future<Output = ()>,
-) -> Result<Vec<Expiration>> {
-    let mut heartbeat = pin!(heartbeat);
-    loop {
-        // A heartbeat reads too, so that nothing rests on a wake-up arriving.
-        let beat = tokio::select! {
-            biased;
-            () = &mut heartbeat => true,
-            () = watch.ready() => false,
-        };
-        let expirations = loop {
-            match watch.read(REPLY_BYTES).await {
-                Ok(expirations) => break expirations,
-                Err(error) => call.wait_for_room(error).await?,
-            }
-        };
-        if beat || !expirations.is_empty() {
-            return Ok(expirations);
-        }
     }
 }
 

@@ -18,6 +18,7 @@ use prometheus_client::{
 
 use crate::{
     access::Caller,
+    model::ChangeFeed,
     push::Tallies,
     storage::EngineStatistics,
     store::{Health, Stats, Store, SubscriptionStats},
@@ -146,6 +147,8 @@ fn describe_containers(registry: &mut Registry, figures: &[(Stats, Vec<Subscript
     let backlog: Gauges = register(registry, "purge_backlog_items", "Expired items that wait for the purge");
     let lag: Gauges = register(registry, "purge_lag_seconds", "How long the oldest of them has waited");
     let expirations: Counters = register(registry, "expirations", "Expirations recorded");
+    let changes: Gauges = register(registry, "retained_changes", "Changes that a feed of all versions keeps");
+    let versions: Gauges = register(registry, "retained_version_bytes", "Overwritten and deleted JSON that they keep");
     let units: Counters = register(registry, "request_units", "Request units spent, by users and by the purge");
     let throttled: Counters = register(registry, "throttled", "Requests and bulk writes that this node has throttled");
     let unacknowledged: Gauges = register(registry, "subscription_backlog_events", "Expirations not yet acknowledged");
@@ -164,6 +167,10 @@ fn describe_containers(registry: &mut Registry, figures: &[(Stats, Vec<Subscript
         backlog.get_or_create(&container).set(stats.pending_purge_count as f64);
         lag.get_or_create(&container).set(stats.purge_lag.as_secs_f64());
         expirations.get_or_create(&container).inc_by(stats.expiration_count as f64);
+        if stats.settings.change_feed == ChangeFeed::AllVersions {
+            changes.get_or_create(&container).set(stats.retained_change_count as f64);
+            versions.get_or_create(&container).set(stats.retained_change_bytes as f64);
+        }
         units.get_or_create(&with("spender", "user")).inc_by(stats.spent_by_users.rounded());
         units.get_or_create(&with("spender", "purge")).inc_by(stats.spent_by_purge.rounded());
         throttled.get_or_create(&container).inc_by(stats.throttled_count as f64);

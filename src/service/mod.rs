@@ -12,6 +12,7 @@ mod bulk;
 mod call;
 mod catalog;
 mod expirations;
+mod feed;
 mod indexes;
 mod items;
 mod memory;
@@ -20,6 +21,7 @@ mod monitor;
 mod outbox;
 mod paging;
 mod serve;
+mod stream;
 mod subscriptions;
 mod write;
 
@@ -28,6 +30,7 @@ pub use self::{
     bulk::{BulkReply, BulkRequest},
     call::{Arrival, Call, Service},
     expirations::{LeaseChange, PullOptions, StartOptions, WatchOptions},
+    feed::FeedOptions,
     outbox::Connection,
     paging::PageRequest,
     serve::{Origin, Reply},

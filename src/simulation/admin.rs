@@ -30,7 +30,12 @@ impl Driver {
                 if options.key_only && first.log.queues.values().any(|queue| queue.options.is_filtered) {
                     return Err("FILTER_NEEDS_ITEM");
                 }
-                models.into_iter().for_each(|model| (model.options, model.tokens) = (options, model.tokens.min(0.0)));
+                for model in models {
+                    if model.options.feed != options.feed {
+                        model.history = Default::default();
+                    }
+                    (model.options, model.tokens) = (options, model.tokens.min(0.0));
+                }
             }
             Request::SetDefault { default, force } => {
                 if !force && models.iter().any(|model| model.doomed(default, now) > 0) {

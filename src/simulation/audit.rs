@@ -32,11 +32,12 @@ impl Driver {
                 self.report.count("idle with the purge starved", 1);
             }
             let log = &model.log;
-            let overdue = log.trimmed < log.last() && late.is_past(log.event(log.trimmed + 1), model.options.retention);
+            let overdue =
+                log.trimmed < log.last() && late.is_past(log.event(log.trimmed + 1).recorded, model.options.retention);
             check!(Resumable, !overdue, "event {} is past retention at {now}, and not trimmed", log.trimmed + 1);
             for queue in log.queues.values() {
                 let oldest = queue.backlog.keys().next().zip(queue.options.max_age);
-                let overdue = oldest.is_some_and(|(sequence, age)| late.is_past(log.event(*sequence), age));
+                let overdue = oldest.is_some_and(|(sequence, age)| late.is_past(log.event(*sequence).recorded, age));
                 check!(Subscriptions, !overdue, "{oldest:?} is past its age at {now}, and not dropped");
                 let run_out = queue
                     .backlog
@@ -64,11 +65,12 @@ impl Driver {
         }
     }
 
-    pub fn check_departures(&self) {
+    pub fn check_departures(&mut self) {
         let snapshot = self.store.actor().storage.snapshot().unwrap();
-        for (name, model) in self.names.iter().zip(&self.models) {
+        for (name, model) in self.names.iter().zip(&mut self.models) {
             let (Some(model), Some(record)) = (model, snapshot.shard(name).unwrap()) else { continue };
             model.check_departures(&*snapshot, &record);
+            model.number_changes(&*snapshot, &record);
         }
     }
 
@@ -124,7 +126,8 @@ impl Driver {
             let (Some(model), Some(record)) = (model, snapshot.shard(name).unwrap()) else { continue };
             let Log { trimmed, queues, .. } = &model.log;
             let held = queues.values().flat_map(|queue| queue.backlog.keys().chain(&queue.dead));
-            let needed: BTreeSet<u64> = held.copied().chain(trimmed + 1..=model.log.last()).collect();
+            let needed: BTreeSet<u64> =
+                held.copied().chain(model.events_in_feed()).chain(trimmed + 1..=model.log.last()).collect();
             let stored: BTreeSet<u64> =
                 snapshot.events(&record, 0, usize::MAX).unwrap().iter().map(|event| event.sequence).collect();
             check!(Subscriptions, stored == needed, "the events {stored:?} are stored, not {needed:?}");
@@ -139,6 +142,11 @@ impl Driver {
                     + queue.backlog.values().filter(|waiting| waiting.has_lease || queue.options.is_filtered).count()
             };
             let leases: usize = queues.values().map(leases).sum();
+            keys += model.check_idle_feed(
+                &*snapshot,
+                &record,
+                Moment { now: self.clock.now - SLACK, started: self.started },
+            );
             // An item has an entry in the secondary index, and a list of its entries.
             keys += if model.has_index { 2 * model.entries.len() } else { 0 };
             keys += 2 + queues.len() + 2 * model.entries.len() + indexed + needed.len() + bodies + 2 * leases;

@@ -29,7 +29,7 @@ impl Rig {
         let (clock, disk) = (Clock::new(), Disk::new(None));
         let store = Store::open(disk.boot(), clock.manual.clone().into(), true).unwrap();
         let rig = Self { clock, disk, store };
-        let options = Options { rate, key_only: false, retention: HOUR };
+        let options = Options { rate, key_only: false, feed: Default::default(), retention: HOUR };
         rig.send(Request::Create { default: Some(1), options, shard_count: 1 }).unwrap();
         rig
     }
@@ -177,7 +177,7 @@ fn a_write_whose_deadline_has_passed_is_not_applied_though_its_caller_still_wait
 #[test]
 fn a_long_patch_waits_in_the_slow_lane_and_holds_up_no_other_container() {
     let rig = Rig::new(0);
-    let options = Options { rate: 0, key_only: false, retention: HOUR };
+    let options = Options { rate: 0, key_only: false, feed: Default::default(), retention: HOUR };
     rig.call(Request::Create { default: None, options, shard_count: 1 }.send(rig.store.clone(), name(1).shard(0)))
         .unwrap();
     let json = format!(r#"{{"id":"0000","part":0,"number":0,"pad":"{}"}}"#, "x".repeat(1 << 20));
@@ -254,7 +254,7 @@ fn what_a_filter_found_in_a_deleted_container_does_not_count_in_its_successor() 
     rig.clock.advance(SECOND);
     rig.step();
 
-    let options = Options { rate: 0, key_only: false, retention: HOUR };
+    let options = Options { rate: 0, key_only: false, feed: Default::default(), retention: HOUR };
     let create = Request::Create { default: Some(1), options, shard_count: 1 };
     let mut calls = [Request::Delete { force: true }, create, subscribe, Request::Filter { queue: 0 }]
         .map(|request| request.send(rig.store.clone(), name(0).shard(0)).boxed_local());

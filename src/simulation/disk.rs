@@ -6,7 +6,7 @@ use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 
 use crate::{
-    model::{Error, Header, Reason, Result},
+    model::{Error, FeedEntry, Header, Reason, Result},
     storage::{
         Lane, Snapshot, Storage, Traits, Transaction,
         embedded::{
@@ -16,7 +16,7 @@ use crate::{
             layout::{PREFIX_BYTES, STATE, Table},
             memory::Map,
         },
-        records::{HeaderRecord, decode},
+        records::{FeedEntryRecord, HeaderRecord, decode},
     },
 };
 
@@ -24,6 +24,7 @@ const SHARD: u8 = Table::Shards as u8;
 const ITEM: u8 = Table::Items as u8;
 const INDEX_ENTRY: u8 = Table::Indexes as u8;
 const EVENT: u8 = Table::Events as u8;
+const CHANGE: u8 = Table::Feed as u8;
 const LEASE_RETURN: u8 = Table::Returns as u8;
 
 /// A defect that a checker must notice.
@@ -36,6 +37,8 @@ pub enum Fault {
     LostEvent,
     OneContainerToAStep,
     KeptLease,
+    LostChange,
+    ForgottenBatch,
 }
 
 /// A way for a commit to fail that the store must survive.
@@ -151,6 +154,11 @@ impl Fault {
                 prost::encoding::int64::encode(1, &0, &mut state);
                 *value = state.into();
             }
+            (Self::ForgottenBatch, CHANGE, Some(value)) => {
+                let entry = FeedEntry::try_from(decode::<FeedEntryRecord>(value).unwrap()).unwrap();
+                *value = FeedEntryRecord::from(&FeedEntry { batch: entry.number, ..entry }).encode_to_vec().into();
+            }
+            (Self::LostChange, CHANGE, Some(_)) if write.key.last() == Some(&30) => return None,
             (Self::LostEvent, EVENT, Some(_)) if write.key.last() == Some(&3) => return None,
             (Self::KeptIndexEntry, INDEX_ENTRY, None) | (Self::KeptLease, LEASE_RETURN, None) => return None,
             _ => {}

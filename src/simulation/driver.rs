@@ -11,6 +11,7 @@ use super::{
     Guarantee, Report,
     clock::{Clock, HOUR, MINUTE, Probation, SECOND, YEAR, duration},
     disk::{Disk, Failure},
+    feed::FeedFollower,
     judge::edits,
     log::Moment,
     model::Model,
@@ -49,6 +50,7 @@ pub struct Driver {
     pub partitions: [[u8; 2]; CONTAINERS],
     pub models: [Option<Model>; CONTAINERS],
     pub watchers: [Watcher; 4],
+    pub feed_followers: [FeedFollower; 3],
     /// The workers' ack ids, by container and subscription.
     pub held: BTreeMap<(usize, usize), Vec<Held>>,
     pub etags: HashSet<String>,
@@ -85,6 +87,7 @@ impl Driver {
             profile,
             models: Default::default(),
             watchers: Default::default(),
+            feed_followers: Default::default(),
             held: BTreeMap::new(),
             etags: HashSet::new(),
             generations: 0,
@@ -142,6 +145,8 @@ impl Driver {
             self.move_clock();
         } else if self.dice.one_in(10) {
             self.move_watcher();
+        } else if self.dice.one_in(10) {
+            self.move_feed_follower();
         } else {
             let container = self.dice.pick(&[0, 0, 0, 0, 1, 1, 2]);
             let request = self.draw_request(container);
@@ -170,6 +175,10 @@ impl Driver {
             self.abandoned[call.container] = true;
             self.poll();
         }
+    }
+
+    pub fn note_abandoned(&mut self, models: Range<usize>) {
+        self.abandoned[models].fill(true);
     }
 
     fn poll(&mut self) {
@@ -359,6 +368,7 @@ impl Driver {
                 self.served[index] |= events > 0;
                 total += events;
                 self.report.count("events trimmed", model.follow_trim(record, moment));
+                self.report.count("changes trimmed", model.follow_feed_trim(record, moment));
             }
             self.report.count("events dropped from a backlog", model.follow_drops(record.as_deref(), moment));
             if let Some(record) = &record {
@@ -408,6 +418,7 @@ impl Driver {
     fn restart(&mut self, clean: bool) {
         self.tasks = Tasks::default();
         self.watchers.iter_mut().for_each(|watcher| watcher.watch = None);
+        self.feed_followers.iter_mut().for_each(|follower| follower.watch = None);
         if clean {
             self.report.count("clean stops", 1);
             self.store.abandon();
@@ -500,7 +511,7 @@ impl Driver {
     /// More items expire at once than a step may purge, while another container is written to.
     fn expire_en_masse(&mut self) {
         self.report.count("mass expiries", 1);
-        let options = Options { rate: 0, key_only: false, retention: MINUTE };
+        let options = Options { rate: 0, key_only: false, feed: self.dice.pick(self.profile.feeds), retention: MINUTE };
         self.send(0, Request::Delete { force: true });
         self.send(0, Request::Create { default: Some(1), options, shard_count: self.profile.shard_count });
         self.drain_after(0);

@@ -8,12 +8,13 @@ use std::collections::BTreeMap;
 use super::{
     Report,
     clock::HOUR,
+    feed::Made,
     model::{Entry, Model, Verdict},
     queue::{Queue, Waiting},
     request::{Key, QueueOptions, THRESHOLD},
 };
 use crate::{
-    model::{AckId, Expiration, Shard, Start},
+    model::{AckId, Cause, Expiration, Shard, Start},
     storage::Snapshot,
 };
 
@@ -40,9 +41,9 @@ pub struct Moment {
 }
 
 impl Moment {
-    /// Whether an event is past an age. Nothing is for an hour after a start, or for that age.
-    pub fn is_past(self, event: &Logged, age: i64) -> bool {
-        event.recorded + age <= self.now && self.started + age.min(HOUR) <= self.now
+    /// Whether what was recorded then is past an age. Nothing is for an hour after a start, or for that age.
+    pub fn is_past(self, recorded: i64, age: i64) -> bool {
+        recorded + age <= self.now && self.started + age.min(HOUR) <= self.now
     }
 }
 
@@ -134,6 +135,8 @@ impl Model {
                     false => report.count("events filtered out", 1),
                 }
             }
+            let entry = logged.entry.clone();
+            self.record([Made { cause: Cause::Expire, entry, time: now, batch: None, event: Some(sequence) }]);
             self.log.events.push(logged);
         }
         self.floor = now;
@@ -143,7 +146,7 @@ impl Model {
     pub fn follow_trim(&mut self, record: &Shard, moment: Moment) -> usize {
         let (before, trimmed) = (self.log.trimmed, record.state.log.trimmed);
         check!(Resumable, (before..=self.log.last()).contains(&trimmed), "trimming went from {before} to {trimmed}");
-        let allowed = trimmed == before || moment.is_past(self.log.event(trimmed), self.options.retention);
+        let allowed = trimmed == before || moment.is_past(self.log.event(trimmed).recorded, self.options.retention);
         check!(Resumable, allowed, "event {trimmed} was trimmed within retention, at {}", moment.now);
         self.log.trimmed = trimmed;
         (trimmed - before) as usize
@@ -159,7 +162,7 @@ impl Model {
             });
             while stored.is_none_or(|stored| stored > Some(queue.dropped))
                 && let (Some(oldest), Some(age)) = (queue.backlog.first_entry(), queue.options.max_age)
-                && moment.is_past(&self.log.events[*oldest.key() as usize - 1], age)
+                && moment.is_past(self.log.events[*oldest.key() as usize - 1].recorded, age)
             {
                 oldest.remove();
                 queue.dropped += 1;

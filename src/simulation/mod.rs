@@ -20,6 +20,7 @@ mod clock;
 mod countdowns;
 mod disk;
 mod driver;
+mod feed;
 mod judge;
 mod log;
 mod model;
@@ -54,6 +55,7 @@ enum Guarantee {
     Resumable,
     Isolated,
     Subscriptions,
+    Changes,
     RequestUnits,
 }
 
@@ -156,6 +158,11 @@ fn guarantees_hold() {
         "THROTTLED",
         "WOULD_EXPIRE_ITEMS",
         "calls abandoned",
+        "changes missed",
+        "changes read",
+        "changes trimmed",
+        "latest versions read",
+        "reads of a feed that was being filled",
         "commits that failed but were applied",
         "events dropped from a backlog",
         "events delivered again",
@@ -236,4 +243,14 @@ fn isolated_catches_a_container_that_waits_for_others() {
 #[test]
 fn subscriptions_catch_a_lease_that_is_never_removed() {
     catches(Guarantee::Subscriptions, Fault::KeptLease);
+}
+
+#[test]
+fn changes_catch_a_change_that_is_not_stored() {
+    catches(Guarantee::Changes, Fault::LostChange);
+}
+
+#[test]
+fn changes_catch_a_batch_that_is_split() {
+    catches(Guarantee::Changes, Fault::ForgottenBatch);
 }

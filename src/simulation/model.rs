@@ -6,10 +6,11 @@ use std::collections::{BTreeMap, HashSet};
 use super::{
     Report,
     clock::{Probation, SECOND},
+    feed::{History, Made},
     log::Log,
     request::{Edit, Key, Options, THRESHOLD, Value, Verb},
 };
-use crate::model::Item;
+use crate::model::{Cause, Item};
 
 /// An outcome, or the reason for a refusal.
 pub type Verdict<T> = Result<T, &'static str>;
@@ -40,6 +41,8 @@ pub struct Entry {
     pub deadline: i64,
     /// Counts the container's writes.
     pub version: u64,
+    /// When that was made.
+    pub made: i64,
     /// Unknown until the store has shown it.
     pub etag: Option<String>,
 }
@@ -82,6 +85,7 @@ pub struct Model {
     /// The etags of items that are known to have expired.
     pub lapsed: HashSet<String>,
     pub log: Log,
+    pub history: History,
     /// A bucket that only requests draw from, at half the rate: it is empty well before the real one.
     pub tokens: f64,
     pub filled: i64,
@@ -100,6 +104,7 @@ impl Model {
             floor: now,
             lapsed: HashSet::new(),
             log: Log::default(),
+            history: History::default(),
             tokens: 0.0,
             filled: now,
         }
@@ -150,8 +155,11 @@ impl Model {
 
     /// Returns how many items were deleted, and what that cost.
     pub fn delete_partition(&mut self, partition: u8, now: i64) -> (u64, f64) {
-        let count =
-            self.entries.extract_if(.., |key, entry| key.partition == partition && now < entry.deadline).count();
+        let deleted = self.entries.extract_if(.., |key, entry| key.partition == partition && now < entry.deadline);
+        let made = |(_, entry)| Made { cause: Cause::Delete, entry, time: now, batch: None, event: None };
+        let changes: Vec<Made> = deleted.map(made).collect();
+        let count = changes.len();
+        self.record(changes);
         (count as u64, (count as f64 * WRITE).max(READ))
     }
 
@@ -159,8 +167,11 @@ impl Model {
     pub fn edit(&mut self, edits: &[Edit], dating: Dating, report: &mut Report) -> Verdict<(Vec<Option<Entry>>, f64)> {
         let mut changed: BTreeMap<Key, Option<Entry>> = BTreeMap::new();
         let (mut results, mut charge, now) = (Vec::new(), 0.0, dating.now);
+        self.versions += 1;
+        let (mut changes, batch) = (Vec::new(), Some(self.versions));
         for edit @ &Edit { key, verb, is_conditional, ref options } in edits {
             let present = changed.get(&key).map_or(self.entries.get(&key), Option::as_ref);
+            let was_there = present.is_some();
             let (live, etag) = (present.filter(|entry| now < entry.deadline).cloned(), &options.etag);
             if options.update_time.is_some_and(|time| time.0 > now) {
                 return Err("FUTURE_UPDATE_TIME");
@@ -211,9 +222,17 @@ impl Model {
                 .count("writes that were expired at once", entry.iter().filter(|entry| entry.deadline <= now).count());
             charge += if live.is_some() && value.is_some() { 2.0 * WRITE } else { WRITE };
             charge += if options.return_item { READ } else { 0.0 };
+            let cause = match (&entry, was_there) {
+                (None, _) => Cause::Delete,
+                (Some(_), true) => Cause::Replace,
+                (Some(_), false) => Cause::Create,
+            };
+            let shown = entry.clone().or(live).filter(|_| !options.keep_etag);
+            changes.extend(shown.map(|entry| Made { cause, entry, time: now, batch, event: None }));
             changed.insert(key, entry.clone());
             results.push(entry);
         }
+        self.record(changes);
         for (key, entry) in changed {
             let old = match entry {
                 Some(entry) => {
@@ -242,9 +261,9 @@ impl Model {
         }
         let deadline =
             deadline(self.default, value.ttl, start).max(self.default_time).min(value.expire_at.unwrap_or(NEVER));
-        let (version, etag) =
-            live.filter(|_| options.keep_etag).map_or((self.versions, None), |live| (live.version, live.etag.clone()));
-        Entry { key: *key, value, written, base, start, era, deadline, version, etag }
+        let kept = live.filter(|_| options.keep_etag).map(|live| (live.version, live.made, live.etag.clone()));
+        let (version, made, etag) = kept.unwrap_or((self.versions, dating.now, None));
+        Entry { key: *key, value, written, base, start, era, deadline, version, made, etag }
     }
 
     pub fn spend(&mut self, charge: f64, now: i64) {

@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use super::clock::duration;
 use crate::{
     model::{
-        AckId, Action, Address, Document, Filter, IndexDefinition, Item, ItemKey, Name, NewContainer, Operation,
-        Outcome, PartitionKey, Predicate, Result, Schema, SettingsUpdate, ShardName, Start, SubscriptionUpdate,
-        Throughput, Timestamp, Ttl, WriteOptions,
+        AckId, Action, Address, ChangeFeed, Document, Filter, IndexDefinition, Item, ItemKey, Name, NewContainer,
+        Operation, Outcome, PartitionKey, Predicate, Result, Schema, SettingsUpdate, ShardName, Start,
+        SubscriptionUpdate, Throughput, Timestamp, Ttl, WriteOptions,
         patch::{Patch, PatchOperation},
     },
     query::Condition,
@@ -65,6 +65,7 @@ pub struct QueueOptions {
 pub struct Options {
     pub rate: i32,
     pub key_only: bool,
+    pub feed: ChangeFeed,
     pub retention: i64,
 }
 
@@ -218,7 +219,7 @@ impl Options {
             throughput: Some(Throughput::new(self.rate).unwrap()),
             key_only_events: Some(self.key_only),
             event_retention: Some(duration(self.retention)),
-            change_feed: None,
+            change_feed: Some(self.feed),
         }
     }
 }

@@ -8,7 +8,10 @@ use super::{
     request::{Edit, Key, Options, QueueOptions, Request, Value, Verb, partition_key, schema},
 };
 use crate::{
-    model::{Start, Timestamp},
+    model::{
+        ChangeFeed::{self, AllVersions, Latest, Off},
+        Start, Timestamp,
+    },
     store::LeaseUpdate,
 };
 
@@ -44,6 +47,7 @@ pub struct Profile {
     /// One write in so many has an absolute deadline, and likewise each of the options.
     option_odds: usize,
     rates: &'static [i32],
+    pub feeds: &'static [ChangeFeed],
     /// One move in so many is of this kind.
     pub step_odds: usize,
     pub clock_odds: usize,
@@ -63,6 +67,7 @@ impl Profile {
             moves: dice.pick(&[500, 1500, 3000]),
             ids: dice.pick(&[2, 8, 32]),
             rates: dice.pick(&[&[0][..], &[0, 400], &[400, 400, 1000, 0]]),
+            feeds: dice.pick(&[&[Off][..], &[AllVersions], &[Off, Latest, AllVersions], &[Off, Latest]]),
             step_odds: dice.pick(&[3, 6, 20]),
             clock_odds: dice.pick(&[6, 20, 100]),
             trouble_odds: dice.pick(&[40, 200, 2000]),
@@ -262,10 +267,12 @@ impl Driver {
     }
 
     fn draw_options(&mut self, container: usize) -> Options {
+        let feed = self.dice.pick(self.profile.feeds);
         Options {
+            feed,
             // The model has no budget for a read of several shards.
             rate: if self.siblings(container).len() > 1 { 0 } else { self.dice.pick(self.profile.rates) },
-            key_only: self.dice.one_in(4),
+            key_only: feed != AllVersions && self.dice.one_in(4),
             retention: self.dice.pick(&[SECOND, 4 * SECOND, 30 * SECOND, 24 * HOUR]),
         }
     }

@@ -9,8 +9,8 @@ use std::io::{self, Read};
 use bytes::Bytes;
 use prost::{Message, Oneof};
 
-use super::records::{EventRecord, HeaderRecord, LeaseRecord, ShardRecord, decode};
-use crate::model::{Body, Error, Event, Header, Lease, Reason, Result, Shard, Timestamp};
+use super::records::{EventRecord, FeedEntryRecord, HeaderRecord, LeaseRecord, ShardRecord, decode};
+use crate::model::{Body, Error, Event, FeedEntry, Header, Lease, Reason, Result, Shard, Timestamp};
 
 const MAGIC: &[u8; 15] = b"lapsedb backup\n";
 const FORMAT: u32 = 2;
@@ -19,11 +19,18 @@ const FRAME_BYTES: usize = 16 << 20;
 
 /// A shard's frame is followed by those of what it holds. A body that was damaged is empty.
 pub enum Frame {
-    Start { time: Timestamp },
+    Start {
+        time: Timestamp,
+    },
     Shard(Box<Shard>),
+    /// Each entry has the body that only it keeps, or an empty one.
+    Feed(Vec<(FeedEntry, Body)>),
     Items(Vec<(Header, Body)>),
     Events(Vec<(Event, Body)>),
-    Leases { subscription: u64, leases: Vec<Lease> },
+    Leases {
+        subscription: u64,
+        leases: Vec<Lease>,
+    },
     End,
 }
 
@@ -32,7 +39,7 @@ pub type ReadFrame = fn(&[u8]) -> Result<Frame>;
 
 #[derive(Message)]
 struct FrameRecord {
-    #[prost(oneof = "Payload", tags = "1, 2, 3, 4, 5, 6")]
+    #[prost(oneof = "Payload", tags = "1, 2, 3, 4, 5, 6, 7")]
     payload: Option<Payload>,
 }
 
@@ -50,9 +57,11 @@ enum Payload {
     Leases(Contents),
     #[prost(message, tag = 6)]
     End(()),
+    #[prost(message, tag = 7)]
+    Feed(Contents),
 }
 
-/// Headers or events with one body for each, or one subscription's leases.
+/// Headers, events or entries of the feed with one body for each, or one subscription's leases.
 #[derive(Message)]
 struct Contents {
     #[prost(message, repeated, tag = 1)]
@@ -65,6 +74,8 @@ struct Contents {
     subscription: u64,
     #[prost(message, repeated, tag = 5)]
     leases: Vec<LeaseRecord>,
+    #[prost(message, repeated, tag = 6)]
+    feed: Vec<FeedEntryRecord>,
 }
 
 impl Frame {
@@ -73,6 +84,11 @@ impl Frame {
         let payload = match self {
             Self::Start { time } => Payload::Start(time.0),
             Self::Shard(shard) => Payload::Shard(Box::new((&**shard).into())),
+            Self::Feed(entries) => {
+                (contents.feed, contents.bodies) =
+                    entries.iter().map(|(entry, body)| (entry.into(), body.0.clone())).unzip();
+                Payload::Feed(contents)
+            }
             Self::Items(items) => {
                 (contents.headers, contents.bodies) =
                     items.iter().map(|(header, body)| (header.into(), body.0.clone())).unzip();
@@ -108,6 +124,9 @@ impl Frame {
         Ok(match decode::<FrameRecord>(bytes)?.payload.ok_or_else(unknown)? {
             Payload::Start(time) => Self::Start { time: Timestamp(time) },
             Payload::Shard(shard) => Self::Shard(Box::new((*shard).try_into()?)),
+            Payload::Feed(Contents { feed, bodies, .. }) => {
+                Self::Feed(pair(feed.into_iter().map(FeedEntry::try_from).collect::<Result<Vec<_>>>()?, bodies)?)
+            }
             Payload::Items(Contents { headers, bodies, .. }) => Self::Items(pair(headers, bodies)?),
             Payload::Events(Contents { events, bodies, .. }) => Self::Events(pair(events, bodies)?),
             Payload::Leases(Contents { subscription, leases, .. }) => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::model::{
-    Body, Error, Event, Header, ItemKey, Lease, Result, Revision, Settings, Shard, Subscription, Timestamp,
+    Body, Error, Event, FeedEntry, Header, ItemKey, Lease, Result, Revision, Settings, Shard, Subscription, Timestamp,
 };
 
 /// The changes apply in the order of the fields.
@@ -25,6 +25,7 @@ pub struct Changes {
     pub removed_events: Vec<Event>,
     /// At most one for each lease.
     pub leases: Vec<LeaseChange>,
+    pub feed: FeedChanges,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +57,19 @@ pub struct EntryChange {
     pub values: Vec<Vec<u8>>,
 }
 
+#[derive(Debug, Default)]
+pub struct FeedChanges {
+    /// Each replaces any entry of its number.
+    pub added: Vec<FeedEntry>,
+    /// The numbers of entries, which need not exist. None is among those added.
+    pub removed: Vec<Revision>,
+    /// Bodies that the log keeps, and that no stored item has had: a restore's, or those that the commit wrote and
+    /// ended too. Each comes with its revision.
+    pub added_bodies: Vec<(Revision, Body)>,
+    /// The entries that leave the log, and so let go of their bodies.
+    pub trimmed: Vec<FeedEntry>,
+}
+
 #[derive(Clone, Debug)]
 pub struct LeaseChange {
     /// The id of a subscription, or of its dead letters.
@@ -66,8 +80,30 @@ pub struct LeaseChange {
 
 impl Changes {
     pub fn new(shard: Arc<Shard>, effect: Effect) -> Self {
-        let (expirations, items, entries, restored_events, removed_events, leases) = Default::default();
-        Self { shard, effect, wake_time: None, expirations, items, entries, restored_events, removed_events, leases }
+        let (expirations, items, entries, restored_events, removed_events, leases, feed) = Default::default();
+        Self {
+            shard,
+            effect,
+            wake_time: None,
+            expirations,
+            items,
+            entries,
+            restored_events,
+            removed_events,
+            leases,
+            feed,
+        }
+    }
+
+    /// Whether the body of an item that is overwritten or deleted must stay, for the change feed's log.
+    pub fn keeps_ended_bodies(&self) -> bool {
+        self.shard.state.feed.log.is_some()
+    }
+
+    /// The stored items whose bodies stay so.
+    pub fn ended_bodies(&self) -> impl Iterator<Item = &Header> {
+        let items = if self.keeps_ended_bodies() { &self.items[..] } else { &[] };
+        items.iter().filter(|change| change.new.is_none() || change.body.is_some()).flat_map(|change| &change.old)
     }
 
     /// Refuses changes that would give out a revision or a sequence number again, or take the time

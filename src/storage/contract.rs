@@ -4,7 +4,8 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::changes::Changes;
 use crate::model::{
-    Body, Event, Header, Index, ItemKey, Lease, Name, Position, Result, Sequence, Shard, ShardName, Timestamp,
+    Body, Event, FeedEntry, Header, Index, ItemKey, Lease, Name, Position, Result, Revision, Sequence, Shard,
+    ShardName, Timestamp,
 };
 
 pub trait Storage: Send + Sync {
@@ -181,6 +182,14 @@ pub trait Snapshot: Send {
 
     /// The same for events. A key-only event has an empty body.
     fn event_bodies(&self, shard: &Shard, events: &[Event]) -> Result<Vec<Option<Body>>>;
+
+    /// The first entries of the change feed that have these numbers.
+    fn feed(&self, shard: &Shard, numbers: Range<Revision>, limit: usize) -> Result<Vec<FeedEntry>>;
+
+    /// As [`Self::bodies`], for versions that may have ended, if the feed's log keeps them.
+    fn feed_bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>> {
+        self.bodies(shard, headers)
+    }
 
     /// A subscription's leases by sequence, or with the id of its dead letters, those.
     fn leases(&self, shard: &Shard, subscription: u64, from: Sequence, limit: usize) -> Result<Vec<Lease>>;

@@ -14,6 +14,6 @@ pub mod records;
 mod suite;
 
 pub use self::{
-    changes::{Changes, Effect, EntryChange, ItemChange, LeaseChange},
+    changes::{Changes, Effect, EntryChange, FeedChanges, ItemChange, LeaseChange},
     contract::{Direction, EngineStatistics, Entry, Lane, Lock, Snapshot, Storage, Traits, Transaction},
 };

@@ -10,6 +10,7 @@ mod candidates;
 mod chores;
 mod command;
 mod expiry;
+mod feed;
 mod filter;
 mod handle;
 mod lanes;
@@ -33,6 +34,7 @@ pub use self::{
     actor::Health,
     chores::Chore,
     command::{Admin, LeaseUpdate, Witness},
+    feed::KeyFilter,
     handle::*,
     ticket::Ticket,
 };

@@ -119,6 +119,15 @@ impl View {
         &self.first().shard.settings
     }
 
+    /// Refuses another container than the one on which a watch began.
+    pub fn check_epoch(&self, epoch: u64) -> Result<()> {
+        if self.first().shard.epoch() != epoch {
+            let message = "the container was deleted during the watch, and another has its name now";
+            return Err(Error::new(Reason::ContainerNotFound, message));
+        }
+        Ok(())
+    }
+
     /// What the keys of a partition start with; nothing for the whole container.
     pub fn prefix(&self, partition: Option<&PartitionKey>) -> Result<Vec<u8>> {
         partition.map_or(Ok(Vec::new()), |partition| self.settings().schema.prefix(partition))

@@ -14,6 +14,7 @@ pub enum Metric {
     Get,
     Bulk,
     Load,
+    FeedCost { is_bulk: bool, keeps_all: bool },
     Pull,
     PushLag,
     Push,
@@ -68,6 +69,11 @@ impl Metric {
             Self::Get => "Unary get, 64 in flight",
             Self::Bulk => "Bulk upsert, 1,000 to a batch",
             Self::Load => "First load (one run)",
+            Self::FeedCost { is_bulk, keeps_all } => {
+                let (call, feed) =
+                    (if is_bulk { "Bulk" } else { "Unary" }, if keeps_all { "all" } else { "the latest" });
+                return format!("{call} upsert with a change feed of {feed} versions, against none");
+            }
             Self::Pull => "Pull and acknowledge, four workers",
             Self::PushLag => "Deadline to a loopback webhook p99, 200 due a second",
             Self::Push => "Push to a receiver that does nothing",
@@ -126,7 +132,7 @@ impl Metric {
             Self::PushLag | Self::Seek => Unit::Milliseconds,
             Self::Push | Self::Filter => Unit::PerSecond,
             Self::Idle | Self::IdleAfterMass | Self::PostgresIdle => Unit::Percent,
-            Self::SlowCommitGrowth => Unit::Factor,
+            Self::SlowCommitGrowth | Self::FeedCost { .. } => Unit::Factor,
         }
     }
 
@@ -142,6 +148,7 @@ impl Metric {
             Self::Upsert => vec![Times(0.5, Ceiling), Times(1.5, Mongodb), Times(1.5, Etcd)],
             Self::Get => vec![Times(0.7, Ceiling), Times(2.0, Mongodb), Times(2.0, Etcd)],
             Self::Bulk => vec![Times(1.0, Valkey)],
+            Self::FeedCost { .. } => vec![AtLeast(0.8)],
             Self::Pull => vec![AtLeast(30_000.0)],
             Self::PushLag => vec![AtMost(5.0)],
             Self::Push => vec![Times(0.5, Ceiling)],

@@ -18,12 +18,15 @@ const WRITES_BEFORE_CRASH: Duration = Duration::from_secs(1);
 
 pub async fn run(mut trial: Trial<'_>) -> Result<()> {
     let needs_residents =
-        |row: Row| !matches!(row, Row::Overload | Row::Isolation) && !subscriptions::ROWS.contains(&row);
+        |row: Row| !matches!(row, Row::Feed | Row::Overload | Row::Isolation) && !subscriptions::ROWS.contains(&row);
     if Row::value_variants().iter().any(|&row| needs_residents(row) && trial.options.has_row(row)) {
         on_new_node(&mut trial, measure).await?;
     }
     if subscriptions::ROWS.iter().any(|&row| trial.options.has_row(row)) {
         trial.subscription_rows().await?;
+    }
+    if trial.options.has_row(Row::Feed) {
+        on_new_node(&mut trial, async |trial, node| trial.feed(node).await).await?;
     }
     if trial.options.has_row(Row::Overload) {
         on_new_node(&mut trial, async |trial, node| trial.overload(node).await).await?;

@@ -110,6 +110,13 @@ impl Client {
         Self { container: container.into(), ..self.clone() }
     }
 
+    pub async fn set_change_feed(&self, feed: proto::ChangeFeed) -> Result<()> {
+        let (container, change_feed) = (self.container(), feed.into());
+        let request = proto::UpdateContainerRequest { container, change_feed, ..Default::default() };
+        self.admin().update_container(request).await?;
+        Ok(())
+    }
+
     pub async fn force_default_ttl(&self, seconds: u32) -> Result<()> {
         let request = proto::SetDefaultTimeToLiveRequest {
             container: self.container(),

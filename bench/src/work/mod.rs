@@ -1,5 +1,6 @@
 //! The measurements. Those in `lag` and `throughput` are the same code for every system.
 
+mod feed;
 pub mod isolation;
 pub mod lag;
 pub mod mass;

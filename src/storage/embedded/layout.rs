@@ -14,12 +14,13 @@
 //! | 7, shard, subscription, return time, sequence | `LeaseRecord`                            |
 //! | 8, shard, indexed value, item key             | the value's length, in two bytes         |
 //! | 9, shard, revision                            | `EntriesRecord`                          |
+//! | 10, shard, number                             | `FeedEntryRecord`                        |
 //!
 //! A shard is its id, and dead letters are leases under an id of their own. The first number and the part or
 //! index take one byte, and all others eight, big-endian. Tables 8 and 9 are written by `entries`.
 //!
 //! A body is written once. It stays where it is when its item is touched, and when the
-//! item expires: the new header or the event points at it.
+//! item expires: the new header or the event points at it. It also stays while the change feed's log keeps it.
 
 use std::{collections::HashSet, ops::Range, sync::Arc};
 
@@ -32,10 +33,10 @@ use crate::{
         Error, Event, Header, Index, ItemKey, Lease, Position, Result, Revision, Sequence, Shard, Timestamp, prefixed,
     },
     storage::{
-        Changes, Effect, ItemChange, LeaseChange,
+        Changes, Effect, FeedChanges, ItemChange, LeaseChange,
         records::{
-            EventRecord, HeaderRecord, LeaseRecord, SettingsRecord, ShardRecord, StateRecord, SubscriptionRecord,
-            decode,
+            EventRecord, FeedEntryRecord, HeaderRecord, LeaseRecord, SettingsRecord, ShardRecord, StateRecord,
+            SubscriptionRecord, decode,
         },
     },
 };
@@ -56,11 +57,12 @@ pub enum Table {
     Returns = 7,
     Entries = 8,
     EntryLists = 9,
+    Feed = 10,
 }
 
 impl Table {
     /// All that a shard holds.
-    pub const CONTENTS: [Self; 8] = [
+    pub const CONTENTS: [Self; 9] = [
         Self::Items,
         Self::Bodies,
         Self::Indexes,
@@ -69,6 +71,7 @@ impl Table {
         Self::Returns,
         Self::Entries,
         Self::EntryLists,
+        Self::Feed,
     ];
 
     pub fn all(self) -> Key {
@@ -218,7 +221,8 @@ pub fn translate(changes: &Changes, saved: Option<&Shard>, writes: &mut Vec<Writ
     for ItemChange { old, new, body } in &changes.items {
         if let Some(old) = old {
             batch.remove_header(old, new.is_some(), new.as_ref());
-            batch.writes.extend((new.is_none() || body.is_some()).then(|| batch.body_of(old).remove()));
+            let is_unneeded = (new.is_none() || body.is_some()) && !changes.keeps_ended_bodies();
+            batch.writes.extend(is_unneeded.then(|| batch.body_of(old).remove()));
         }
         if let Some(new) = new {
             batch.add_header(new, old.is_none() && !expired.contains(&new.key), old.as_ref());
@@ -234,6 +238,7 @@ pub fn translate(changes: &Changes, saved: Option<&Shard>, writes: &mut Vec<Writ
         batch.writes.extend(removed.has_body.then(|| batch.body_of(&removed.item).remove()));
     }
     changes.leases.iter().for_each(|change| batch.change_lease(change));
+    batch.change_feed(&changes.feed, saved.map_or(0, |saved| saved.state.last_revision));
 }
 
 struct Batch<'a> {
@@ -303,6 +308,23 @@ impl Batch<'_> {
 
     fn add_event(&mut self, added: &Event) {
         self.writes.push(event(self.shard, added.sequence).add(EventRecord::from(added).encode_to_vec()));
+    }
+
+    /// No entry after `last_saved` can exist yet.
+    fn change_feed(
+        &mut self,
+        FeedChanges { added, removed, added_bodies, trimmed }: &FeedChanges,
+        last_saved: Revision,
+    ) {
+        let (shard, key) = (self.shard, |number| Table::Feed.of(self.shard).number(number));
+        for entry in added {
+            let record = FeedEntryRecord::from(entry).encode_to_vec();
+            self.writes.push(key(entry.number).write(record, entry.number > last_saved));
+        }
+        self.writes.extend(removed.iter().map(|number| key(*number).remove()));
+        self.writes.extend(added_bodies.iter().map(|(revision, added)| body(shard, *revision).add(added.0.clone())));
+        let released = trimmed.iter().filter_map(|entry| entry.kept_body());
+        self.writes.extend(released.map(|version| body(shard, version.body_revision).remove()));
     }
 
     fn change_lease(&mut self, LeaseChange { subscription, old, new }: &LeaseChange) {

@@ -18,12 +18,12 @@ use super::{
 };
 use crate::{
     model::{
-        Body, Error, Event, Header, Index, ItemKey, Kind, Lease, Name, Position, Result, Sequence, Shard, ShardName,
-        Timestamp,
+        Body, Error, Event, FeedEntry, Header, Index, ItemKey, Kind, Lease, Name, Position, Result, Revision, Sequence,
+        Shard, ShardName, Timestamp,
     },
     storage::{
         Changes, Direction, Entry, Lock, Snapshot, Transaction,
-        records::{EventRecord, HeaderRecord, LeaseRecord, decode},
+        records::{EventRecord, FeedEntryRecord, HeaderRecord, LeaseRecord, decode},
     },
 };
 
@@ -228,6 +228,12 @@ impl Snapshot for Reader {
         let headers: Vec<&Header> = events.iter().filter(|event| event.has_body).map(|event| &event.item).collect();
         let mut bodies = self.read_bodies(shard, &headers)?.into_iter();
         Ok(events.iter().map(|event| if event.has_body { bodies.next()? } else { Some(Body::default()) }).collect())
+    }
+
+    fn feed(&self, shard: &Shard, numbers: Range<Revision>, limit: usize) -> Result<Vec<FeedEntry>> {
+        let [start, end] =
+            [numbers.start, numbers.end].map(|bound| Table::Feed.of(shard.id()).number(bound).into_vec());
+        self.collect(start..end, limit, |_, value| decode::<FeedEntryRecord>(value)?.try_into())
     }
 
     fn leases(&self, shard: &Shard, subscription: u64, from: Sequence, limit: usize) -> Result<Vec<Lease>> {

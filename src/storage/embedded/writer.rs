@@ -27,7 +27,7 @@ use crate::{
 const DELETE_SLICE: usize = 2048;
 /// Roughly what the keys and headers of one item or event take.
 const RECORD_OVERHEAD_BYTES: u64 = 200;
-/// The same for one item in one secondary index.
+/// The same for one item in one secondary index, or one entry of the change feed.
 const ENTRY_BYTES: u64 = 64;
 
 /// For each shard that has hints in memory only, the shard as the engine has it.
@@ -186,9 +186,11 @@ impl Writer {
     }
 }
 
-fn live_bytes(Shard { state, settings, .. }: &Shard) -> u64 {
+fn live_bytes(shard @ Shard { state, settings, .. }: &Shard) -> u64 {
+    let index_count = settings.maintained_indexes().count() as u64 + u64::from(shard.keeps_feed());
     state.items.bytes
-        + state.items.count * settings.maintained_indexes().count() as u64 * ENTRY_BYTES
+        + state.items.count * index_count * ENTRY_BYTES
+        + state.feed.log.map_or(0, |log| log.body_bytes + log.count * RECORD_OVERHEAD_BYTES)
         + state.log.stored_bytes
         + (state.items.count + state.log.stored_count + 1) * RECORD_OVERHEAD_BYTES
 }

@@ -16,9 +16,13 @@ use super::{
 };
 use crate::{
     model::{
-        Body, Event, Header, Index, ItemKey, Lease, Name, Position, Result, Sequence, Shard, ShardName, Timestamp,
+        Body, Event, FeedEntry, Header, Index, ItemKey, Lease, Name, Position, Result, Revision, Sequence, Shard,
+        ShardName, Timestamp,
     },
-    storage::{Direction, Entry, Snapshot},
+    storage::{
+        Direction, Entry, Snapshot,
+        records::{FeedEntryRecord, decode},
+    },
 };
 
 /// How long a read waits for an admin's change to show on all of Citus's workers, and how often it looks.
@@ -247,6 +251,30 @@ impl Snapshot for Session {
         let found = self.connection.query(sql, &[&self.key(shard), &wanted], rows::numbered_body)?;
         let bodies = rows::arrange(found, events.iter().map(|event| &event.sequence));
         Ok(bodies.zip(events).map(|(body, event)| body?.of_length(event.body_bytes())).collect())
+    }
+
+    fn feed(&self, shard: &Shard, numbers: Range<Revision>, limit: usize) -> Result<Vec<FeedEntry>> {
+        let sql = "SELECT record FROM lapsedb.changes WHERE shard = $1 AND number >= $2 AND number < $3 ORDER BY number LIMIT $4";
+        let (name, start, end) = (self.key(shard), bound(numbers.start), bound(numbers.end));
+        let records = self.connection.query(sql, &[&name, &start, &end, &bound(limit)], rows::first::<Vec<u8>>)?;
+        records.iter().map(|record| decode::<FeedEntryRecord>(record)?.try_into()).collect()
+    }
+
+    /// A body that has no row of its own is still its item's.
+    fn feed_bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>> {
+        let sql = "
+            SELECT wanted_revision, CASE
+                WHEN kept.revision IS NULL THEN (SELECT body FROM lapsedb.items WHERE shard = $1 AND key = wanted_key)
+                ELSE coalesce(kept.body, (SELECT body FROM lapsedb.events WHERE shard = $1 AND sequence = kept.event))
+            END
+            FROM unnest($2::bytea[], $3::bigint[]) AS wanted (wanted_key, wanted_revision) LEFT JOIN LATERAL (
+                SELECT * FROM lapsedb.bodies WHERE shard = $1 AND revision = wanted_revision LIMIT 1
+            ) AS kept ON true";
+        let keys: Vec<_> = headers.iter().map(|header| rows::indexed_key(&header.key)).collect();
+        let revisions = rows::signed(headers.iter().map(|header| header.body_revision));
+        let found = self.connection.query(sql, &[&self.key(shard), &keys, &revisions], rows::numbered_body)?;
+        let bodies = rows::arrange(found, headers.iter().map(|header| &header.body_revision));
+        Ok(bodies.zip(headers).map(|(body, header)| body?.of_length(header.bytes)).collect())
     }
 
     fn leases(&self, shard: &Shard, subscription: u64, from: Sequence, limit: usize) -> Result<Vec<Lease>> {

@@ -53,8 +53,10 @@ pub fn long_key(key: &ItemKey) -> Option<&[u8]> {
 
 /// The `header` column.
 pub fn header_record(header: &Header) -> Option<Vec<u8>> {
-    let is_plain =
-        header.countdown_start == header.update_time && header.postdating.is_zero() && header.expire_at.is_none();
+    let is_plain = header.countdown_start == header.update_time
+        && header.postdating.is_zero()
+        && header.expire_at.is_none()
+        && header.body_revision == header.revision;
     (!is_plain).then(|| HeaderRecord::without_key(header).encode_to_vec())
 }
 
@@ -108,8 +110,7 @@ impl ShardRow {
 pub fn header(row: &Row) -> Result<Header, RowError> {
     let (key, revision) = (ItemKey::from_bytes(row.try_get(0)?), unsigned(row, 1)?);
     if let Some(record) = row.try_get::<_, Option<HeaderRecord>>(5)? {
-        // A body is in its item's row, so it needs no number of its own.
-        return Ok(Header { body_revision: revision, ..record.with_key(key) });
+        return Ok(record.with_key(key));
     }
     let ttl = row.try_get::<_, Option<i32>>(3)?.and_then(|seconds| Ttl::new(seconds).ok());
     Ok(Header {

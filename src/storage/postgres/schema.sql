@@ -87,3 +87,20 @@ CREATE TABLE lapsedb.leases (
 -- The predicate is always true. It keeps the planner from using this index for lookups by sequence.
 CREATE INDEX leases_by_return ON lapsedb.leases (shard, subscription, return_ms, sequence)
     WHERE attempt >= 0;
+
+-- The entries of the change feed.
+CREATE TABLE lapsedb.changes (
+    shard  text COLLATE "C" NOT NULL,
+    number bigint NOT NULL,
+    record bytea  NOT NULL,
+    PRIMARY KEY (shard, number)
+);
+
+-- The bodies that the feed keeps of versions that have ended. An expired item's is in the `event` of that sequence.
+CREATE TABLE lapsedb.bodies (
+    shard    text COLLATE "C" NOT NULL,
+    revision bigint NOT NULL,
+    body     bytea,
+    event    bigint,
+    PRIMARY KEY (shard, revision)
+);

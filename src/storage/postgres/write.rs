@@ -6,8 +6,9 @@ use tokio_postgres::types::ToSql;
 
 use super::{
     connection::{LONG_STATEMENT_TIMEOUT, STATEMENT_TIMEOUT, Statement, statement},
-    rows,
+    feed, rows,
     session::Session,
+    sql::{column, delete_each, insert, some},
 };
 use crate::{
     model::{Body, Error, Event, Index, ItemKey, Result, Shard, ShardName, Subscription, Timestamp, Ttl},
@@ -23,39 +24,6 @@ const LARGE_PURGE_BYTES: u64 = 8 << 20;
 /// The indexed times of a shard's row are rounded up to multiples of these.
 const WAKE_STEP_MILLIS: i64 = 250;
 const SIGNAL_STEP_MILLIS: i64 = 1000;
-
-/// Inserts the rows that some arrays hold into the shard `$1`.
-macro_rules! insert {
-    ($table:literal, $arrays:literal, $rest:expr) => {
-        concat!(
-            "INSERT INTO ",
-            $table,
-            " SELECT shard, new.* FROM lapsedb.shards, unnest(",
-            $arrays,
-            ") AS new WHERE shard = $1 ",
-            $rest
-        )
-    };
-}
-
-/// Deletes the row that a condition picks for each row of a source, by its address. The outer clause on the
-/// shard is for Citus, and its collation keeps the planner from walking an index by it.
-macro_rules! delete_each {
-    ($table:literal, $source:literal, $condition:literal) => {
-        concat!(
-            "DELETE FROM ",
-            $table,
-            r#" WHERE shard = $1 COLLATE "POSIX" AND ctid = ANY(ARRAY("#,
-            "SELECT (SELECT ctid FROM ",
-            $table,
-            " WHERE shard = $1 AND ",
-            $condition,
-            ") FROM ",
-            $source,
-            "))"
-        )
-    };
-}
 
 /// What a commit does to one shard.
 struct Part<'a> {
@@ -110,7 +78,9 @@ impl Session {
         statements.extend(update_shards(&kept, now, (self.queued_count > 1).then(rand::random)));
 
         let expirations = || kept.iter().flat_map(|part| &part.changes.expirations);
-        let moved: u64 = expirations().map(|event| u64::from(event.item.bytes)).sum();
+        let moved =
+            expirations().map(|event| &event.item).chain(kept.iter().flat_map(|part| part.changes.ended_bodies()));
+        let moved: u64 = moved.map(|header| u64::from(header.bytes)).sum();
         let long = kept.len() < all.len() || moved > LARGE_PURGE_BYTES;
         let timeout = if long { LONG_STATEMENT_TIMEOUT } else { STATEMENT_TIMEOUT };
         // Only the statements that log expirations return rows.
@@ -121,8 +91,10 @@ impl Session {
     }
 }
 
-fn delete_shard(name: &str) -> [Statement<'_>; 6] {
+fn delete_shard(name: &str) -> [Statement<'_>; 8] {
     [
+        statement!("DELETE FROM lapsedb.changes WHERE shard = $1", name),
+        statement!("DELETE FROM lapsedb.bodies WHERE shard = $1", name),
         statement!("DELETE FROM lapsedb.entries WHERE shard = $1", name),
         statement!("DELETE FROM lapsedb.leases WHERE shard = $1", name),
         statement!("DELETE FROM lapsedb.events WHERE shard = $1", name),
@@ -141,6 +113,7 @@ fn own_statements<'a>(&Part { key, stored, changes }: &Part<'a>) -> impl Iterato
         restored_events,
         removed_events,
         leases,
+        feed: _,
         shard: _,
         effect: _,
         wake_time: _,
@@ -158,7 +131,7 @@ fn own_statements<'a>(&Part { key, stored, changes }: &Part<'a>) -> impl Iterato
         put_subscriptions(key, &changed),
         delete_subscriptions(key, gone),
     ];
-    all.into_iter().flatten()
+    feed::statements(key, changes).into_iter().chain(all).flatten()
 }
 
 /// The last condition is for Citus, which finds the workers by it.
@@ -374,13 +347,4 @@ fn grant_leases<'a>(name: &'a str, changes: &'a [LeaseChange]) -> Option<Stateme
         column(&granted, |(_, lease)| lease.return_time.0),
         column(&granted, |&(_, lease)| lease.reason.as_deref().map(str::as_bytes)),
     ))
-}
-
-/// The records, unless there are none.
-fn some<T>(records: impl Iterator<Item = T>) -> Option<Vec<T>> {
-    Some(records.collect::<Vec<_>>()).filter(|records| !records.is_empty())
-}
-
-fn column<'a, T, C>(records: &'a [T], field: impl Fn(&'a T) -> C) -> Vec<C> {
-    records.iter().map(field).collect()
 }

@@ -37,7 +37,7 @@ struct IndexPathRecord {
 }
 
 #[derive(Clone, PartialEq, Message)]
-struct PassRecord {
+pub struct PassRecord {
     #[prost(bytes, optional, tag = 1)]
     after: Option<Vec<u8>>,
     #[prost(int64, tag = 2)]
@@ -64,10 +64,7 @@ impl From<&SecondaryIndex> for SecondaryIndexRecord {
             paths: definition.paths.iter().map(path).collect(),
             unique: definition.is_unique,
             state: STATES.iter().take_while(|each| *each != state).count() as u32,
-            pass: pass.as_ref().map(|Pass { after, resume_time }| PassRecord {
-                after: after.as_ref().map(|key| key.as_bytes().to_vec()),
-                resume_time: resume_time.0,
-            }),
+            pass: pass.as_ref().map(Into::into),
             failure: failure.clone(),
         }
     }
@@ -84,11 +81,20 @@ impl TryFrom<SecondaryIndexRecord> for SecondaryIndex {
             id: record.id.try_into().map_err(Error::damaged)?,
             definition: IndexDefinition { name: record.name.into(), paths, is_unique: record.unique },
             state: *STATES.get(record.state as usize).ok_or_else(|| Error::damaged("an index has no known state"))?,
-            pass: record.pass.map(|PassRecord { after, resume_time }| Pass {
-                after: after.as_deref().map(ItemKey::from_bytes),
-                resume_time: Timestamp(resume_time),
-            }),
+            pass: record.pass.map(Into::into),
             failure: record.failure,
         })
+    }
+}
+
+impl From<&Pass> for PassRecord {
+    fn from(Pass { after, resume_time }: &Pass) -> Self {
+        Self { after: after.as_ref().map(|key| key.as_bytes().to_vec()), resume_time: resume_time.0 }
+    }
+}
+
+impl From<PassRecord> for Pass {
+    fn from(PassRecord { after, resume_time }: PassRecord) -> Self {
+        Self { after: after.as_deref().map(ItemKey::from_bytes), resume_time: Timestamp(resume_time) }
     }
 }

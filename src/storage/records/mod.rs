@@ -10,6 +10,7 @@
 //!
 //! Times are milliseconds since the Unix epoch. A TTL of zero stands for none.
 
+mod feed;
 mod index;
 mod item;
 mod position;
@@ -20,6 +21,7 @@ mod subscription;
 use prost::Message;
 
 pub use self::{
+    feed::FeedEntryRecord,
     index::EntriesRecord,
     item::{EventRecord, HeaderRecord, LeaseRecord},
     settings::SettingsRecord,

@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::index::SecondaryIndexRecord;
+use super::index::{PassRecord, SecondaryIndexRecord};
 use crate::model::{
     ChangeFeed, Epoch, Epochs, Error, Period, Policy, PropertyPath, Reason, Result, Revision, Schema, Settings,
     ShardName, Throughput, Timestamp, Ttl, quote,
@@ -56,6 +56,8 @@ pub struct SettingsRecord {
     definition: String,
     #[prost(uint32, tag = 20)]
     change_feed: u32,
+    #[prost(message, optional, tag = 21)]
+    feed_pass: Option<PassRecord>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -118,6 +120,7 @@ impl From<&Settings> for SettingsRecord {
             key_only_events: settings.key_only_events,
             event_retention: settings.event_retention.try_into().unwrap_or_default(),
             change_feed: settings.change_feed as u32,
+            feed_pass: settings.feed_pass.as_ref().map(Into::into),
             revision: settings.revision,
             restoring: settings.restoring,
             indexes: settings.indexes.iter().map(Into::into).collect(),
@@ -166,6 +169,7 @@ impl TryFrom<SettingsRecord> for Settings {
             change_feed: *FEEDS
                 .get(record.change_feed as usize)
                 .ok_or_else(|| Error::damaged("a change feed of no known kind"))?,
+            feed_pass: record.feed_pass.map(Into::into),
             revision: record.revision,
             restoring: record.restoring,
             indexes: record.indexes.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,

@@ -4,10 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use prost::Message;
 
-use super::{position::PositionRecord, settings::SettingsRecord, subscription::SubscriptionRecord};
+use super::{feed::FeedRecord, position::PositionRecord, settings::SettingsRecord, subscription::SubscriptionRecord};
 use crate::model::{
-    Budget, Error, Index, Items, Log, Position, Postdating, Probation, RequestUnits, Result, Settings, Shard, State,
-    Throughput, Timestamp,
+    Budget, Error, Feed, Index, Items, Log, Position, Postdating, Probation, RequestUnits, Result, Settings, Shard,
+    State, Throughput, Timestamp,
 };
 
 /// A backup stores this as it is. The backends store its parts apart.
@@ -47,6 +47,8 @@ pub struct StateRecord {
     postdating: Option<PostdatingRecord>,
     #[prost(message, required, tag = 12)]
     absolute: IndexRecord,
+    #[prost(message, optional, tag = 20)]
+    feed: Option<FeedRecord>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -128,7 +130,7 @@ impl TryFrom<ShardRecord> for Shard {
 }
 
 impl From<&State> for StateRecord {
-    fn from(State { floor, commit_time, last_revision, items, log, budget, signal, postdating }: &State) -> Self {
+    fn from(State { floor, commit_time, last_revision, items, log, budget, signal, postdating, feed }: &State) -> Self {
         let index = |index: usize| IndexRecord {
             count: items.index_counts[index],
             head: items.heads[index].into(),
@@ -161,6 +163,7 @@ impl From<&State> for StateRecord {
                 spent_by_purge: budget.spent_by_purge.0,
             },
             signal: *signal,
+            feed: (*feed != Feed::OFF).then(|| feed.into()),
             postdating: postdating.map(|Postdating { since, probation, pass }| PostdatingRecord {
                 since: since.0,
                 step: probation.map_or(0, |probation| probation.step.as_millis() as u64),
@@ -206,6 +209,7 @@ impl StateRecord {
                 spent_by_purge: RequestUnits(budget.spent_by_purge),
             },
             signal: self.signal,
+            feed: self.feed.map_or(Feed::OFF, Into::into),
             postdating: self.postdating.map(|PostdatingRecord { since, step, end, pass, pass_is_in_own_index }| {
                 let index = if pass_is_in_own_index { Index::Own } else { Index::Inherited };
                 Postdating {

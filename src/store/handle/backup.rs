@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use super::store::Store;
 use crate::{
-    model::{ItemKey, Name, Result, Sequence, Shard, Subscription, Timestamp},
+    model::{Body, FeedEntry, Header, ItemKey, Name, Result, Revision, Sequence, Shard, Subscription, Timestamp},
     quota::{Holder, Permit},
     storage::{
         Snapshot,
@@ -31,6 +31,7 @@ pub struct Backup {
 enum Stage {
     Start(Timestamp),
     Shard,
+    Feed(Revision),
     Items(Option<ItemKey>),
     Events(Sequence),
     /// An index among the sets of leases and dead letters, and the first sequence.
@@ -84,7 +85,8 @@ impl Backup {
                 (Stage::Done, _) => return Ok(None),
                 (Stage::Start(time), _) => (Some(Frame::Start { time: *time }), Stage::Shard),
                 (_, None) => (Some(Frame::End), Stage::Done),
-                (Stage::Shard, Some(shard)) => (Some(Frame::Shard(Box::new(Shard::clone(&shard)))), Stage::Items(None)),
+                (Stage::Shard, Some(shard)) => (Some(Frame::Shard(Box::new(Shard::clone(&shard)))), Stage::Feed(0)),
+                (Stage::Feed(after), Some(shard)) => self.feed(&shard, *after)?,
                 (Stage::Items(after), Some(shard)) => self.items(&shard, after.as_ref())?,
                 (Stage::Events(after), Some(shard)) => self.events(&shard, *after)?,
                 (Stage::Leases(index, from), Some(shard)) => self.leases(&shard, *index, *from)?,
@@ -101,6 +103,29 @@ impl Backup {
             };
             return Ok(frame);
         }
+    }
+
+    fn feed(&self, shard: &Shard, after: Revision) -> Result<(Option<Frame>, Stage)> {
+        let kept = |entry: &FeedEntry| {
+            let kept = entry.kept_body().filter(|_| shard.state.feed.has_logged(entry))?;
+            Some(Header { body_revision: kept.body_revision, bytes: kept.bytes, ..entry.item.clone() })
+        };
+        let entries = match shard.may_have_feed_entries() {
+            true => self.snapshot.feed(shard, after + 1..Revision::MAX, FRAME_RECORDS)?,
+            false => Vec::new(),
+        };
+        let entries =
+            cut(entries, |entry| kept(entry).map_or(entry.item.key.as_bytes().len(), |kept| kept.reply_bytes()));
+        let Some(last) = entries.last().map(|entry| entry.number) else {
+            return Ok((None, Stage::Items(None)));
+        };
+        let headers: Vec<Header> = entries.iter().filter_map(kept).collect();
+        let mut bodies = self.snapshot.feed_bodies(shard, &headers)?.into_iter();
+        let pair = |entry: FeedEntry| -> (FeedEntry, Body) {
+            let body = kept(&entry).and_then(|_| bodies.next()?);
+            (entry, body.unwrap_or_default())
+        };
+        Ok((Some(Frame::Feed(entries.into_iter().map(pair).collect())), Stage::Feed(last)))
     }
 
     fn items(&self, shard: &Shard, after: Option<&ItemKey>) -> Result<(Option<Frame>, Stage)> {

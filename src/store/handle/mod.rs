@@ -3,6 +3,7 @@
 mod admin;
 mod backlog;
 mod backup;
+mod feed;
 mod forecast;
 mod items;
 mod query;
@@ -12,9 +13,12 @@ mod store;
 mod watch;
 mod workers;
 
+#[cfg(test)]
+pub use self::feed::FeedRead;
 pub use self::{
     backlog::Peeked,
     backup::Backup,
+    feed::{FeedRequest, FeedWatch},
     forecast::Forecast,
     items::PendingWrite,
     query::QueryRequest,

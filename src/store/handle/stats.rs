@@ -29,6 +29,9 @@ pub struct Stats {
     pub spent_by_purge: RequestUnits,
     pub expiration_count: u64,
     pub retained_expiration_count: u64,
+    /// Of the change feed's log, and of the bodies that only it keeps.
+    pub retained_change_count: u64,
+    pub retained_change_bytes: u64,
     /// On this node, since it started.
     pub throttled_count: u64,
 }
@@ -133,6 +136,8 @@ impl Stats {
             spent_by_purge: RequestUnits(0.0),
             expiration_count: 0,
             retained_expiration_count: 0,
+            retained_change_count: 0,
+            retained_change_bytes: 0,
             throttled_count: 0,
         }
     }
@@ -146,6 +151,8 @@ impl Stats {
         self.spent_by_users += state.budget.spent_by_users + local.map(Local::unbilled).unwrap_or_default();
         self.spent_by_purge += state.budget.spent_by_purge;
         self.expiration_count += state.log.last;
+        self.retained_change_count += shard.state.feed.log.map_or(0, |log| log.count);
+        self.retained_change_bytes += shard.state.feed.log.map_or(0, |log| log.body_bytes);
         self.retained_expiration_count += state.log.last - state.log.trimmed;
         self.throttled_count += local.map_or(0, Local::throttled_count);
         Ok(())

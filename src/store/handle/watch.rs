@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::store::Store;
 use crate::{
-    model::{Cursor, Error, Expiration, Name, PartitionKey, Predicate, Reason, Result, Sequence, Start},
+    model::{Cursor, Error, Expiration, Name, PartitionKey, Predicate, Result, Sequence, Start},
     query::Condition,
     store::{
         filter::EventFilter,
@@ -79,10 +79,7 @@ impl Watch {
         let (epoch, filter, ticket) = (self.epoch, self.filter.clone(), self.store.ticket.clone());
         let (mut cursor, first) = (self.cursor.clone(), self.read_count);
         let read = self.store.read_view(&self.name, Scope::All, move |view| {
-            if view.first().shard.epoch() != epoch {
-                let message = "the container was deleted during the watch, and another has its name now";
-                return Err(Error::new(Reason::ContainerNotFound, message));
-            }
+            view.check_epoch(epoch)?;
             let expirations = read(&view, &filter, &mut cursor, first, bytes, &ticket)?;
             let mut signals = Signals::after(&view);
             if view.shards().iter().zip(positions(&view, &cursor)).any(|(shard, at)| at < shard.state.log.last) {

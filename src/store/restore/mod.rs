@@ -17,7 +17,7 @@ use self::{
 use super::time::check_clock;
 use crate::{
     clock::Clock,
-    model::{Body, Error, Header, ItemKey, Name, Reason, Result, Shard, Timestamp, quote},
+    model::{Body, Error, Feed, FeedEntry, Header, ItemKey, Name, Reason, Result, Shard, Timestamp, quote},
     query::entry::Entries,
     storage::{Changes, Effect, EntryChange, ItemChange, Lane, LeaseChange, Lock, Storage, backup::Frame},
 };
@@ -33,7 +33,7 @@ pub struct Contents {
     pub due_count: u64,
     /// Those of them that are past an absolute deadline, which turning TTL off does not save.
     pub absolute_due_count: u64,
-    /// Items and events whose bodies were damaged when the backup was taken.
+    /// Items, events and changes whose bodies were damaged when the backup was taken.
     pub damaged_count: u64,
 }
 
@@ -106,13 +106,20 @@ pub fn inspect(
         absolute_due_count: 0,
         damaged_count: 0,
     };
-    let mut settings = None;
+    let (mut feed, mut settings) = (Feed::OFF, None);
     while let Some(frame) = frames.next()? {
         match (frame, &settings) {
             (Frame::Shard(shard), _) => {
                 contents.container_count +=
                     u64::from(shard.name().number == 0 && !shard.name().container.is_database_record());
-                settings = Some(shard.settings);
+                (feed, settings) = (shard.state.feed, Some(shard.settings));
+            }
+            (Frame::Feed(entries), Some(settings)) => {
+                let keeps_body = |entry: &FeedEntry| feed.has_logged(entry) && entry.kept_body().is_some();
+                for (entry, _) in entries.iter().filter(|(entry, body)| keeps_body(entry) && body.0.is_empty()) {
+                    contents.damaged_count += 1;
+                    damaged(&settings.name.container, &entry.item.key);
+                }
             }
             (Frame::Items(items), Some(settings)) => {
                 for (header, _) in items.iter().filter(|(_, body)| body.0.is_empty()) {
@@ -202,6 +209,13 @@ fn load(
         }
         let mut changes = Changes::new(current.clone().ok_or_else(out_of_order)?, Effect::Durable);
         match frame {
+            Frame::Feed(entries) => {
+                for (entry, body) in entries {
+                    let kept = entry.kept_body().filter(|_| changes.shard.state.feed.has_logged(&entry));
+                    changes.feed.added_bodies.extend(kept.map(|kept| (kept.body_revision, body)));
+                    changes.feed.added.push(entry);
+                }
+            }
             Frame::Items(items) => {
                 items.into_iter().for_each(|(header, body)| load_item(&mut changes, header, body));
             }

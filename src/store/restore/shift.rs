@@ -8,7 +8,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    model::{Header, Position, Shard, Timestamp},
+    model::{Feed, Header, Position, Shard, Timestamp},
     storage::backup::Frame,
 };
 
@@ -22,6 +22,12 @@ impl Shift {
     pub fn frame(self, frame: &mut Frame) {
         match frame {
             Frame::Shard(shard) => self.shard(shard),
+            Frame::Feed(entries) => {
+                for (entry, _) in entries {
+                    self.header(&mut entry.item);
+                    self.times(entry.deadline.iter_mut().chain([&mut entry.time]));
+                }
+            }
             Frame::Items(items) => items.iter_mut().for_each(|(header, _)| self.header(header)),
             Frame::Events(events) => {
                 for (event, _) in events {
@@ -44,6 +50,8 @@ impl Shift {
         self.times([&mut state.floor, &mut state.commit_time, &mut state.budget.time]);
         self.times([&mut state.log.last_time, &mut state.log.trimmed_time, &mut state.log.retained_since]);
         self.times(state.items.heads.iter_mut().chain(&mut state.items.backdated).map(|Position { time, .. }| time));
+        self.times((state.feed != Feed::OFF).then_some(&mut state.feed.since_time));
+        self.times(state.feed.log.iter_mut().flat_map(|log| [&mut log.trimmed_time, &mut log.retained_since]));
         // The probation was of the old clock. Postdated items stay late, which is safe.
         state.postdating = None;
 

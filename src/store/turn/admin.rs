@@ -86,14 +86,14 @@ fn apply(turns: &mut [Turn], change: &Admin) -> Result<()> {
         Admin::Create(_) => return Err(Error::internal("a container that exists was to be created")),
         Admin::Update(ref update) => {
             check_update(&turns[0].shard, update)?;
-            turns.iter_mut().for_each(|turn| turn.shard.update(update));
+            turns.iter_mut().for_each(|turn| turn.shard.update(update, turn.now));
         }
         Admin::Redefine { default, ref update } => {
             check_update(&turns[0].shard, update)?;
             if turns[0].shard.settings.policy.default_ttl() != default {
                 set_default_ttl(turns, default, true)?;
             }
-            turns.iter_mut().for_each(|turn| turn.shard.update(update));
+            turns.iter_mut().for_each(|turn| turn.shard.update(update, turn.now));
         }
         Admin::SetDefaultTtl { default, force } => set_default_ttl(turns, default, force)?,
         Admin::Delete { force } => return delete(turns, force),

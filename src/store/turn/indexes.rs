@@ -1,6 +1,6 @@
 //! Secondary indexes: keeping them in step with writes, building them, and the admin's changes to them.
 
-use std::{slice, time::Duration};
+use std::slice;
 
 use super::{KEY_COST, Turn, slot::Slot};
 use crate::{
@@ -12,8 +12,6 @@ use crate::{
     storage::{Direction, Effect, EntryChange, Lane},
 };
 
-/// How long a build waits before it looks again for room on the disk.
-const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 /// A search for a duplicate costs about as much as writing this many bytes.
 const PROBE_COST: usize = 2 << 10;
 /// An item that needs more searches than this goes to the slow lane.
@@ -101,9 +99,7 @@ impl Turn<'_> {
         };
         let next = match pass {
             _ if self.now < pass.resume_time || self.effect == Effect::Delete => return Ok(()),
-            _ if index.is_maintained() && self.storage.is_disk_full() => {
-                Some(Pass { resume_time: self.now + FULL_DISK_PAUSE, ..pass.clone() })
-            }
+            _ if index.is_maintained() && self.storage.is_disk_full() => Some(pass.paused(self.now)),
             Pass { after, .. } => {
                 self.pass_slice(index, after.as_ref())?.map(|last| Pass { after: Some(last), ..Pass::START })
             }

@@ -75,6 +75,7 @@ impl Turn<'_> {
         self.local.admit(&self.shard.state.budget)?;
         let slots: Vec<_> = operations.iter().map(|each| (each.key().clone(), self.slot(each.key()).clone())).collect();
         let (state, expiration_count, mut bytes) = (self.shard.state, self.expirations.len(), 0);
+        let feed_mark = self.feed.mark();
 
         let apply = |(index, operation)| {
             let read = self.body_read_by(operation).map_or(0, |header| header.bytes);
@@ -90,10 +91,14 @@ impl Turn<'_> {
         };
         let outcomes: Result<Vec<Outcome>> = operations.iter().enumerate().map(apply).collect();
         match &outcomes {
-            Ok(outcomes) => self.shard.state.budget.charge_user(outcomes.iter().map(|outcome| outcome.charge).sum()),
+            Ok(outcomes) => {
+                self.feed.join(feed_mark);
+                self.shard.state.budget.charge_user(outcomes.iter().map(|outcome| outcome.charge).sum());
+            }
             Err(_) => {
                 self.shard.state = state;
                 self.expirations.truncate(expiration_count);
+                self.feed.roll_back(feed_mark);
                 self.items.extend(slots);
                 self.shard.state.budget.charge_user(RequestUnits::LOOKUP);
             }
@@ -221,6 +226,8 @@ impl Turn<'_> {
     }
 
     fn delete(&mut self, header: &Header) -> Outcome {
+        self.keep_unstored_body(&header.key);
+        self.record_removal(header, None);
         self.shard.state.items.remove(header);
         self.slot(&header.key).present = None;
         Outcome::new(None, RequestUnits::write(header.bytes))
@@ -248,9 +255,6 @@ impl Turn<'_> {
                 let header = Header { revision, update_time, countdown_start, postdating: Duration::ZERO, ..live };
                 if is_indexed {
                     self.index(&header, &body)?;
-                }
-                if !options.keep_etag {
-                    self.shard.state.next_revision();
                 }
                 self.put_header(header, if options.return_item { body } else { Body::default() })
             }
@@ -280,12 +284,15 @@ impl Turn<'_> {
         if self.storage.is_disk_full() {
             return Err(Error::disk_full());
         }
-        let mut header = document.header(self.shard.state.last_revision + 1, options.update_time.unwrap_or(self.now));
+        // In the feed's log, the expiry of the item that was in its place comes first, and takes a number.
+        let follows_expiry = self.is_logging() && live.is_none() && self.slot(&document.key).present.is_some();
+        let revision = self.shard.state.last_revision + 1 + u64::from(follows_expiry);
+        let mut header = document.header(revision, options.update_time.unwrap_or(self.now));
         if let Some(live) = live.filter(|_| options.keep_deadline) {
             (header.countdown_start, header.postdating) = (live.countdown_start, live.postdating);
         }
         self.index(&header, &document.body)?;
-        self.shard.state.next_revision();
+        self.keep_unstored_body(&document.key);
         self.bytes += document.body.0.len();
         self.slot(&document.key).body = Some(document.body.clone());
         Ok(self.put_header(header, document.body.clone()))
@@ -302,25 +309,26 @@ impl Turn<'_> {
         Some(Outcome { item: None, skipped: Some(skipped), charge: RequestUnits::LOOKUP })
     }
 
-    /// Makes `header` the present version of its item. The outcome shows `body`.
+    /// Makes `header` the present version of its item. It draws the header's revision. The outcome shows `body`.
     fn put_header(&mut self, mut header: Header, body: Body) -> Outcome {
         self.postdate(&mut header);
         let mut charge = RequestUnits::write(header.bytes);
         let slot = self.items.entry(header.key.clone()).or_default();
-        if let Some(previous) = slot.present.replace(header.clone()) {
-            match self.shard.settings.deadline(&previous).filter(|deadline| *deadline <= self.now) {
-                Some(deadline) if slot.stored.as_ref() == Some(&previous) => {
-                    slot.stored = None;
-                    self.expire(previous, deadline);
-                }
-                // The same batch wrote it, so no one has seen it, and it needs no event.
-                Some(_) => self.shard.state.items.remove(&previous),
-                None => {
-                    self.shard.state.items.remove(&previous);
-                    charge += charge;
-                }
+        let mut previous = slot.present.replace(header.clone());
+        let deadline = previous.as_ref().and_then(|previous| self.shard.settings.deadline(previous));
+        match deadline.filter(|deadline| *deadline <= self.now) {
+            Some(deadline) if slot.stored == previous => {
+                slot.stored = None;
+                previous.take().into_iter().for_each(|previous| self.expire(previous, deadline));
             }
+            // The same batch wrote it, so no one has seen it, and it needs no event.
+            Some(_) => {}
+            None if previous.is_some() => charge += charge,
+            None => {}
         }
+        previous.iter().for_each(|previous| self.shard.state.items.remove(previous));
+        self.shard.state.last_revision = self.shard.state.last_revision.max(header.revision);
+        self.record_write(&header, previous.as_ref());
         self.shard.add_item(&header);
         let item = self.shard.settings.item(header, body);
         self.has_written_expired |= item.deadline.is_some_and(|deadline| deadline <= self.now);

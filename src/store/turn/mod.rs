@@ -6,6 +6,7 @@
 
 pub mod admin;
 mod dead_letters;
+mod feed;
 pub mod indexes;
 mod items;
 mod leases;
@@ -32,7 +33,7 @@ use super::{
 use crate::{
     clock::Clock,
     model::{Error, Event, ItemKey, Operation, Probation, Reason, RequestUnits, Result, Sequence, Shard, Timestamp},
-    storage::{Changes, Effect, Lane, LeaseChange, Snapshot},
+    storage::{Changes, Effect, FeedChanges, Lane, LeaseChange, Snapshot},
 };
 
 /// A byte of a key costs this many of a body, since storage holds it several times, and hashes and sorts it.
@@ -108,6 +109,7 @@ struct Turn<'a> {
     /// Events that have lost a lease, and so may no longer be needed.
     released: BTreeSet<Sequence>,
     removed_events: Vec<Event>,
+    feed: FeedChanges,
 }
 
 /// Runs a shard's turn on the first few of `commands`.
@@ -146,6 +148,7 @@ impl<'a> Turn<'a> {
             leases: BTreeMap::new(),
             released: BTreeSet::new(),
             removed_events: Vec::new(),
+            feed: FeedChanges::default(),
         }
     }
 
@@ -172,6 +175,7 @@ impl<'a> Turn<'a> {
     fn before_commands(&mut self) -> Result<()> {
         self.stored.settings.check_restored()?;
         self.follow_probation();
+        self.trim_changes()?;
         self.purge()?;
         self.pass_over_early_events();
         self.trim()?;
@@ -183,6 +187,7 @@ impl<'a> Turn<'a> {
         self.pass_over_early_events();
         self.redate()?;
         self.pass_over_items()?;
+        self.pass_for_feed()?;
         self.delete_unneeded_events()
     }
 
@@ -264,13 +269,16 @@ impl<'a> Turn<'a> {
         if self.effect == Effect::Delete {
             return Changes::new(Arc::new(self.shard), Effect::Delete);
         }
-        let entries = self.take_entry_changes();
+        let (entries, feed) = (self.take_entry_changes(), self.take_feed_changes());
         let items: Vec<_> = self.items.into_values().filter_map(Slot::into_change).collect();
         let (before, after) = (&self.stored.state, &mut self.shard.state);
         let changed =
             !(items.is_empty() && entries.is_empty() && self.expirations.is_empty() && self.leases.is_empty());
         // A revision that was drawn has been shown, even if its item was deleted again.
-        if changed || after.log != before.log || after.last_revision != before.last_revision {
+        if changed
+            || (after.log, after.feed) != (before.log, before.feed)
+            || after.last_revision != before.last_revision
+        {
             self.effect = Effect::Durable;
         }
         if self.effect == Effect::Durable {
@@ -283,6 +291,7 @@ impl<'a> Turn<'a> {
             items,
             entries,
             removed_events: self.removed_events,
+            feed,
             leases: self.leases.into_values().collect(),
             ..Changes::new(Arc::new(self.shard), self.effect)
         }

@@ -84,6 +84,7 @@ impl Turn<'_> {
         }
         (log.last, log.last_time) = (event.sequence, self.now);
         log.add(&event);
+        self.record_removal(&event.item, Some(event.sequence));
         self.expirations.push(event);
     }
 }

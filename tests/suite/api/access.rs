@@ -93,7 +93,8 @@ async fn every_method_in_the_descriptors_needs_its_role_and_its_container() {
         entry(role, &[role], None) + &entry(&format!("not-{role}"), &others, None)
     });
     let scoped = entry("elsewhere", &ROLES, Some("c")) + &entry("here", &ROLES, Some("absent"));
-    let (node, _, _directory) = guarded(&(entries.concat() + &scoped)).await;
+    let follow = entry("follow", &["read", "subscribe"], None) + &entry("not-follow", &["write", "admin"], None);
+    let (node, _, _directory) = guarded(&(entries.concat() + &scoped + &follow)).await;
 
     for method in methods() {
         let (name, code) =
@@ -104,6 +105,7 @@ async fn every_method_in_the_descriptors_needs_its_role_and_its_container() {
             "ExpirationService" => "subscribe",
             "AdminService" if name == "Backup" => "backup",
             "AdminService" if ["Get", "List", "Forecast"].iter().any(|verb| name.starts_with(verb)) => "monitor",
+            "ChangeFeedService" => "follow",
             _ => "admin",
         };
         let allowed = |code| ![Code::Unauthenticated, Code::PermissionDenied, Code::Unimplemented].contains(&code);
@@ -111,6 +113,9 @@ async fn every_method_in_the_descriptors_needs_its_role_and_its_container() {
         assert_eq!(code(Some(&format!("not-{role}"))).await, Code::PermissionDenied, "{name}");
         assert!(allowed(code(Some(role)).await), "{name}");
         assert_eq!(allowed(code(Some("admin")).await), OF_ADMIN.contains(&role), "{name}");
+        if role == "follow" {
+            assert_eq!([code(Some("not-read")).await, code(Some("not-subscribe")).await], [Code::PermissionDenied; 2]);
+        }
         assert_eq!(
             allowed(code(Some("elsewhere")).await),
             ["ListContainers", "ListDatabases"].contains(&name),

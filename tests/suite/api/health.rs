@@ -40,7 +40,13 @@ async fn the_health_list_names_every_service_and_needs_no_token() {
     let mut call = raw.send("/grpc.health.v1.Health/List", &[], framed(&())).await;
     let list: HealthListResponse = call.message().await.unwrap().unwrap();
     call.end().await.unwrap();
-    let services = ["", "lapsedb.v1.AdminService", "lapsedb.v1.ExpirationService", "lapsedb.v1.ItemService"];
+    let services = [
+        "",
+        "lapsedb.v1.AdminService",
+        "lapsedb.v1.ChangeFeedService",
+        "lapsedb.v1.ExpirationService",
+        "lapsedb.v1.ItemService",
+    ];
     let serving = HealthCheckResponse { status: ServingStatus::Serving.into() };
     assert_eq!(list.statuses, services.map(|name| (name.to_owned(), serving)).into());
 }

@@ -12,6 +12,7 @@ mod dead_letters;
 mod deadlines;
 mod elements;
 mod expired;
+mod feed;
 mod filters;
 mod health;
 mod indexes;

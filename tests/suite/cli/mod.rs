@@ -6,6 +6,7 @@ mod backup_parts;
 mod check;
 mod commands;
 mod damage;
+mod feed;
 mod guide;
 mod import_deadlines;
 mod import_files;

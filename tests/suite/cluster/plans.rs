@@ -16,6 +16,8 @@ fn filler(rows: u32, containers: u32) -> String {
         "CREATE TEMPORARY TABLE filler AS SELECT 'filler' || n % {containers} AS container, n FROM generate_series(1, {rows}) AS n;
          INSERT INTO lapsedb.items SELECT container, int4send(n), NULL, n, n, NULL, 0, n % 2, n, '' FROM filler;
          INSERT INTO lapsedb.events SELECT container, n, '', n, n, NULL, 0, n, n, NULL FROM filler;
+         INSERT INTO lapsedb.changes SELECT container, n, '' FROM filler;
+         INSERT INTO lapsedb.bodies SELECT container, n, '' FROM filler;
          INSERT INTO lapsedb.leases SELECT container, 1, n, 1, n FROM filler; ANALYZE"
     )
 }
@@ -25,6 +27,7 @@ async fn exercise(client: &Client) {
     const COUNT: usize = 1000;
     client.create_container(Some(3600)).await;
     subscribe(client).await;
+    client.set_change_feed(ChangeFeed::AllVersions).await.unwrap();
     client.load((0..COUNT + 1).map(|id| item(id, None))).await;
     client.touch("0", Some(1)).await.unwrap();
     client.delete("1").await.unwrap();
@@ -38,6 +41,7 @@ async fn exercise(client: &Client) {
     .await;
     client.set_default(Some(1), true).await.unwrap();
     client.watch_all().await.take(COUNT).await;
+    client.changes(WatchChangesRequest { from_oldest: true, ..Default::default() }, 2 * COUNT).await;
 
     hand_back(client, &pull(client, 500).await).await;
     acknowledge(client, &pull(client, 100).await).await;
@@ -55,11 +59,15 @@ async fn exercise(client: &Client) {
 /// Adds a plan's scans of the large tables.
 fn check(plan: &serde_json::Value, statement: &str, scans: &mut Vec<String>) {
     let text = |key: &str| plan[key].as_str().unwrap_or_default();
-    if ["items", "events", "leases"].contains(&text("Relation Name")) && text("Node Type") != "ModifyTable" {
+    if ["items", "events", "leases", "changes", "bodies"].contains(&text("Relation Name"))
+        && text("Node Type") != "ModifyTable"
+    {
         let narrowed_by = match text("Index Name") {
             "items_pkey" => "(key ",
             "items_by_expiry" => "ROW(expiry_ms, revision)",
             "events_pkey" | "leases_pkey" => "(sequence ",
+            "changes_pkey" => "(number ",
+            "bodies_pkey" => "(revision ",
             _ => "ROW(return_ms, sequence)",
         };
         let narrow = text("Node Type") == "Tid Scan" || text("Index Cond").contains(narrowed_by);
@@ -107,6 +115,6 @@ async fn check_plans(parameters: &str) {
         }
         scans.sort();
         scans.dedup();
-        assert_eq!(scans.len(), 8, "five indexes, and three tables by address: {scans:?}");
+        assert_eq!(scans.len(), 12, "seven indexes, and five tables by address: {scans:?}");
     }
 }

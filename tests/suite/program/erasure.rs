@@ -145,3 +145,49 @@ async fn an_erasure_that_is_late_is_logged_and_too_short_a_time_is_refused() {
     let (server, _) = Process::start(&mut serve("5s")).await;
     assert!(server.log().contains("erasure is late"), "{}", server.log());
 }
+
+#[tokio::test]
+async fn erased_once_the_change_feed_has_let_go() {
+    let directory = TempDir::new().unwrap();
+    let path = directory.path();
+    let node = Node::start_with(|config| config.backend = Backend::Directory(path.to_owned())).await;
+    let (month, year) = (30 * 24 * 60 * 60, 365 * 24 * 60 * 60);
+    let containers = [
+        ("latest", ChangeFeed::Latest, 1),
+        ("lowered", ChangeFeed::AllVersions, year),
+        ("trimmed", ChangeFeed::AllVersions, month),
+    ];
+    for (name, feed, retention) in containers {
+        let (client, marker) = (node.on(name), |fate| format!("{name}-{fate}"));
+        let (change_feed, event_retention) = (feed.into(), seconds(retention));
+        let request = CreateContainerRequest {
+            change_feed,
+            event_retention,
+            default_time_to_live: Some(-1),
+            ..Default::default()
+        };
+        client.create_container_with(request).await.unwrap();
+        client.load([items(&marker("deleted"), -1), items(&marker("replaced"), -1)].concat()).await;
+        for padding in [0, 1000] {
+            client.delete(&format!("{padding}-{name}-deleted-id")).await.unwrap();
+            client.upsert(item(format!("{padding}-{name}-replaced-id"), None)).await.unwrap();
+        }
+    }
+    node.on("trimmed").load(items("trimmed-expired", 1)).await;
+    node.on("lowered").set_change_feed(ChangeFeed::Off).await.unwrap();
+
+    let dead = |name| ["deleted-id", "deleted-body", "replaced-body", "expired"].map(|part| format!("{name}-{part}"));
+    let erase = async |markers: &[String]| {
+        eventually("the erasure", async || {
+            node.advance(DAY_MILLIS / 2);
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            (!markers.iter().any(|marker| holds(path, marker))).then_some(())
+        })
+        .await;
+    };
+    erase(&[dead("latest"), dead("lowered")].concat()).await;
+    assert!(dead("trimmed").iter().all(|marker| holds(path, marker)));
+    node.advance(31 * DAY_MILLIS);
+    erase(&dead("trimmed")).await;
+    assert!(containers.iter().all(|(name, ..)| holds(path, &format!("{name}-replaced-id"))));
+}

@@ -1,6 +1,7 @@
 //! Servers and clients for the tests.
 
 mod client;
+mod feed;
 pub mod format1;
 mod node;
 mod postgres;

@@ -1,0 +1,246 @@
+//! Finds positions in a container's change feed, and reads a page of it. This runs on the threads that read.
+
+use std::sync::Arc;
+
+use super::{
+    ticket::Ticket,
+    view::{ShardView, View},
+};
+use crate::{
+    model::{
+        Change, ChangeFeed, Cursor, Epochs, Error, FeedEntry, Header, Item, ItemKey, PartitionKey, Reason,
+        RequestUnits, Result, Revision, Shard, Start, Timestamp,
+    },
+    storage::Snapshot,
+};
+
+/// About how many entries one read looks at, however few it finds.
+const SCAN_ENTRIES: usize = 4096;
+/// A batch is split only if it would not fit a gRPC client's default limit. That takes large items, which it
+/// deleted or found expired.
+const BATCH_BYTES: usize = (4 << 20) - (16 << 10);
+
+/// Says which partitions a reader wants.
+pub type KeyFilter = Arc<dyn Fn(&PartitionKey) -> bool + Send + Sync>;
+
+/// Which changes a reader wants.
+pub struct Selection {
+    pub feed: ChangeFeed,
+    /// What the item's key must start with.
+    pub prefix: Vec<u8>,
+    pub key_filter: Option<KeyFilter>,
+    /// The earliest time.
+    pub since: Option<Timestamp>,
+}
+
+impl Selection {
+    fn passes(&self, entry: &FeedEntry) -> bool {
+        (self.feed == ChangeFeed::AllVersions || entry.is_write())
+            && self.since <= Some(entry.time)
+            && entry.item.key.as_bytes().starts_with(&self.prefix)
+            && self.key_filter.as_ref().is_none_or(|passes| passes(&entry.item.key.partition_key()))
+    }
+}
+
+/// The cursor before `start`, in a view of all of a container's shards.
+pub fn resolve(view: &View, feed: ChangeFeed, start: &Start) -> Result<Cursor> {
+    let (shards, epochs) = (view.shards(), epochs(view));
+    if let Start::After(cursor) = start {
+        cursor.check(&epochs.iter().zip(shards.iter().map(|shard| shard.state.last_revision)).collect::<Vec<_>>())?;
+    }
+    let (mut positions, mut is_time_trimmed) = (Vec::new(), false);
+    for shard in shards {
+        let (state, log) = (&shard.state, shard.state.feed.log.filter(|_| feed == ChangeFeed::AllVersions));
+        let position = match start {
+            Start::Now => Ok(state.last_revision),
+            Start::Oldest => Ok(oldest(shard, feed)),
+            Start::After(cursor) => cursor.position(shard.name().number),
+            Start::At(time) => Err(*time),
+        };
+        positions.push(match (position, log) {
+            (Ok(position), _) => position,
+            (Err(time), Some(log)) => {
+                is_time_trimmed |= log.trimmed > 0 && time <= log.trimmed_time;
+                last_before(&*view.snapshot, shard, log.trimmed, time)?
+            }
+            (Err(time), None) if time <= state.feed.since_time => 0,
+            (Err(time), None) => last_before(&*view.snapshot, shard, state.feed.since, time)?,
+        });
+    }
+    let cursor = Cursor::new(epochs.iter().zip(positions));
+    check_retained(view, feed, &cursor, is_time_trimmed).map(|()| cursor)
+}
+
+fn epochs(view: &View) -> Vec<Epochs> {
+    view.parts.iter().map(|part| part.shard.settings.epochs.of_feed()).collect()
+}
+
+/// Everything after this can be read.
+fn oldest(shard: &Shard, feed: ChangeFeed) -> Revision {
+    shard.state.feed.log.filter(|_| feed == ChangeFeed::AllVersions).map_or(0, |log| log.trimmed)
+}
+
+/// A reader's own cursor has a number for every shard.
+fn position(cursor: &Cursor, shard: &Shard) -> Revision {
+    cursor.position(shard.name().number).unwrap_or(0)
+}
+
+fn check_retained(view: &View, feed: ChangeFeed, cursor: &Cursor, has_missed: bool) -> Result<()> {
+    let shards = || view.parts.iter().map(|part| &*part.shard);
+    if !has_missed && shards().all(|shard| oldest(shard, feed) <= position(cursor, shard)) {
+        return Ok(());
+    }
+    let oldest = shards().map(|shard| oldest(shard, feed).max(position(cursor, shard)));
+    let oldest = Cursor::new(epochs(view).iter().zip(oldest));
+    let message = format!(
+        "some changes since then have passed retention, or were made before all versions were kept; \
+         resume from the oldest cursor, {oldest}"
+    );
+    Err(Error::new(Reason::CursorTrimmed, message).with("oldest_cursor", oldest))
+}
+
+/// A position from `low` on. The entries between the two were made before `time`, and none after it was.
+fn last_before(snapshot: &dyn Snapshot, shard: &Shard, mut low: Revision, time: Timestamp) -> Result<Revision> {
+    let mut high = shard.state.last_revision;
+    while low < high {
+        let middle = low + (high - low) / 2;
+        match snapshot.feed(shard, middle + 1..high + 1, 1)?.pop() {
+            Some(entry) if entry.time < time => low = entry.number,
+            _ => high = middle,
+        }
+    }
+    Ok(low)
+}
+
+/// A page while it is being read.
+pub struct Page<'a> {
+    pub changes: Vec<Change>,
+    pub charge: RequestUnits,
+    pub cursor: Cursor,
+    view: &'a View,
+    selection: &'a Selection,
+    ticket: &'a Ticket,
+    most_count: usize,
+    most_bytes: usize,
+    bytes: usize,
+    scanned: usize,
+}
+
+impl<'a> Page<'a> {
+    pub fn new(
+        view: &'a View,
+        selection: &'a Selection,
+        ticket: &'a Ticket,
+        cursor: Cursor,
+        (most_count, most_bytes): (usize, usize),
+    ) -> Self {
+        let (changes, charge) = Default::default();
+        Self { changes, charge, cursor, view, selection, ticket, most_count, most_bytes, bytes: 0, scanned: 0 }
+    }
+
+    /// Reads the shards in turn from the `first`. Says whether it stopped short of the end, and whether it left
+    /// out a shard that is being filled.
+    pub fn fill(&mut self, first: usize) -> Result<(bool, bool)> {
+        let (view, Selection { feed, prefix, .. }) = (self.view, self.selection);
+        check_retained(view, *feed, &self.cursor, false)?;
+        let only = (!prefix.is_empty()).then(|| view.settings().schema.shard_of(prefix));
+        let mut is_building = false;
+        for part in view.parts.iter().cycle().skip(first % view.parts.len()).take(view.parts.len()) {
+            let (Shard { settings, state, .. }, after) = (&*part.shard, position(&self.cursor, &part.shard));
+            let (shard, epochs) = (settings.name.number, settings.epochs.of_feed());
+            if only.is_some_and(|only| only != shard) {
+                self.cursor.advance(shard, &epochs, state.last_revision.max(after));
+            } else if *feed == ChangeFeed::Latest && settings.feed_pass.is_some() && after < state.feed.since {
+                is_building = true;
+            } else {
+                let (entries, reached) = self.choose(part, after)?;
+                self.add(part, &epochs, entries)?;
+                self.cursor.advance(shard, &epochs, reached);
+                if reached < state.last_revision {
+                    return Ok((true, is_building));
+                }
+            }
+        }
+        Ok((false, is_building))
+    }
+
+    /// The entries of one shard that go in the page, and the position after them.
+    fn choose(&mut self, part: &ShardView, mut after: Revision) -> Result<(Vec<FeedEntry>, Revision)> {
+        let (last, mut chosen, start) = (part.shard.state.last_revision, Vec::new(), after);
+        let mut limit = self.most_count.saturating_sub(self.changes.len()) + 1;
+        while after < last
+            && self.changes.len() + chosen.len() < self.most_count
+            && (self.scanned < SCAN_ENTRIES || after == start)
+        {
+            let mut found = self.view.snapshot.feed(&part.shard, after + 1..last + 1, limit)?;
+            self.scanned += found.len();
+            // The last batch may go on, so it is left to the next round.
+            let unfinished = found.get(limit - 1).map(|entry| entry.batch);
+            found.retain(|entry| Some(entry.batch) != unfinished);
+            for batch in self.select(part, found)?.chunk_by(|one, other| one.batch == other.batch) {
+                let count = self.admit(part, batch, self.changes.len() + chosen.len())?;
+                chosen.extend_from_slice(&batch[..count]);
+                if let Some(next) = batch.get(count) {
+                    return Ok((chosen, next.number - 1));
+                }
+            }
+            (after, limit) = (unfinished.map_or(last, |batch| after.max(batch - 1)), 2 * limit);
+        }
+        Ok((chosen, after))
+    }
+
+    /// Those that the reader wants. A latest version comes with its item's present header, which a touch that
+    /// kept the etag may have changed.
+    fn select(&self, part: &ShardView, mut entries: Vec<FeedEntry>) -> Result<Vec<FeedEntry>> {
+        entries.retain(|entry| self.selection.passes(entry));
+        if self.selection.feed == ChangeFeed::AllVersions || entries.is_empty() {
+            return Ok(entries);
+        }
+        let keys: Vec<ItemKey> = entries.iter().map(|entry| entry.item.key.clone()).collect();
+        let latest = |(entry, present): (FeedEntry, Option<Header>)| {
+            let item = present.filter(|present| present.revision == entry.number && part.is_live(present))?;
+            Some(FeedEntry { item, ..entry })
+        };
+        Ok(entries.into_iter().zip(self.view.snapshot.headers(&part.shard, &keys)?).filter_map(latest).collect())
+    }
+
+    /// How many entries of a batch go in a page that has `count` so far. They are paid for, and have room.
+    fn admit(&mut self, part: &ShardView, batch: &[FeedEntry], count: usize) -> Result<usize> {
+        let cursor_bytes = Cursor::text_bytes(part.shard.settings.schema.shard_count);
+        let (mut fitting, mut bytes, mut cost) = (0, 0, RequestUnits(0.0));
+        for FeedEntry { item, .. } in batch {
+            if fitting > 0 && bytes + item.reply_bytes() + cursor_bytes > BATCH_BYTES {
+                break;
+            }
+            (fitting, bytes) = (fitting + 1, bytes + item.reply_bytes() + cursor_bytes);
+            cost += RequestUnits::read(item.bytes);
+        }
+        if count > 0 && (count >= self.most_count || self.bytes + bytes > self.most_bytes) {
+            return Ok(0);
+        }
+        match self.ticket.reserve_reply(self.bytes + bytes).and_then(|()| part.spend(cost)) {
+            Ok(()) => (self.bytes, self.charge) = (self.bytes + bytes, self.charge + cost),
+            Err(refusal) if count == 0 => return Err(refusal),
+            Err(_) => return Ok(0),
+        }
+        Ok(fitting)
+    }
+
+    fn add(&mut self, part: &ShardView, epochs: &Epochs, entries: Vec<FeedEntry>) -> Result<()> {
+        if entries.is_empty() {
+            return Ok(());
+        }
+        let headers: Vec<Header> = entries.iter().map(|entry| entry.item.clone()).collect();
+        let (settings, bodies) = (&part.shard.settings, self.view.snapshot.feed_bodies(&part.shard, &headers)?);
+        for (FeedEntry { number, cause, time, item, deadline, .. }, body) in entries.into_iter().zip(bodies) {
+            let (shard, is_damaged) = (settings.name.number, body.is_none());
+            let item = match settings.item(item, body.unwrap_or_default()) {
+                item if self.selection.feed == ChangeFeed::Latest => item,
+                item => Item { deadline, source: None, ..item },
+            };
+            self.cursor.advance(shard, epochs, number);
+            self.changes.push(Change { shard, number, cause, time, item, is_damaged, cursor: self.cursor.clone() });
+        }
+        Ok(())
+    }
+}
