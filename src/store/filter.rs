@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::view::{ShardView, View};
+use super::{
+    cut::cut,
+    view::{ShardView, View},
+};
 use crate::{
     model::{Body, Error, Event, Predicate, Result, Sequence, Subscription, Timestamp},
     query::Condition,
@@ -61,13 +64,8 @@ impl EventFilter {
 
         let (start, mut passed, mut rest) = (Instant::now(), Vec::new(), &events[..]);
         while !rest.is_empty() {
-            let mut bytes = 0;
-            let is_full = |event: &Event| {
-                bytes += event.body_bytes() as usize;
-                bytes >= CHUNK_BYTES
-            };
             let chunk;
-            (chunk, rest) = rest.split_at(rest.iter().position(is_full).map_or(rest.len(), |last| last + 1));
+            (chunk, rest) = rest.split_at(cut(rest, CHUNK_BYTES, |event| event.body_bytes() as usize).0);
             let mut bodies =
                 if condition.reads_body() { view.snapshot.event_bodies(&part.shard, chunk)? } else { Vec::new() }
                     .into_iter();

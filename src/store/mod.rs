@@ -9,6 +9,7 @@ mod actor;
 mod candidates;
 mod chores;
 mod command;
+mod cut;
 mod expiry;
 mod feed;
 mod filter;

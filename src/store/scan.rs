@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     candidates::{Candidates, Chunk},
+    cut::cut,
     view::{ShardView, View},
 };
 use crate::{
@@ -66,13 +67,9 @@ impl Feeder {
             rest => rest,
         };
         let Some(Chunk { part, mut headers, mut bound }) = chunk else { return Ok(None) };
-        let mut bytes = 0;
-        let is_full = |header: &Header| {
-            bytes += header.bytes as usize;
-            self.reads_body && bytes >= BATCH_BYTES
-        };
-        if let Some(last) = headers.iter().position(is_full).filter(|last| last + 1 < headers.len()) {
-            self.rest = Some(Chunk { part, headers: headers.split_off(last + 1), bound: bound.take() });
+        let (count, _) = cut(&headers, BATCH_BYTES, |header| if self.reads_body { header.bytes as usize } else { 0 });
+        if count < headers.len() {
+            self.rest = Some(Chunk { part, headers: headers.split_off(count), bound: bound.take() });
         }
         let (snapshot, part) = (&self.view.snapshot, self.view.parts[part].clone());
         let bodies = match self.reads_body && !headers.is_empty() {

@@ -5,11 +5,13 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use super::deadlines::Deadlines;
+use super::{
+    deadlines::Deadlines,
+    entries::{SHORTEST_READ, take_first},
+};
 use crate::{
     model::{Header, Index, ItemKey, Result, prefixed},
     query::{Access, IndexAccess, Run, entry},
-    storage::Direction,
     store::view::View,
 };
 
@@ -18,8 +20,6 @@ const ENTRIES_PER_ITEM: u64 = 16;
 /// Of the keys that are held to be sorted. A range with more is left to a scan.
 const MOST_GATHERED_BYTES: usize = 32 << 20;
 const GATHERED_CHUNK: usize = 4096;
-/// What each of many values reads at once.
-const SHORTEST_READ: usize = 8;
 
 pub struct ByKey {
     /// In order.
@@ -139,12 +139,7 @@ impl ByKey {
 fn merge(view: &View, part: usize, lists: &mut Vec<List>, limit: usize) -> Result<Vec<ItemKey>> {
     let share = SHORTEST_READ.max(limit / lists.len().div_ceil(2).max(1));
     for List { keys, unread } in lists.iter_mut().filter(|list| list.keys.is_empty() && !list.unread.is_empty()) {
-        let found =
-            view.snapshot.entries(&view.parts[part].shard, &unread.start..&unread.end, Direction::Forwards, share)?;
-        match found.get(share - 1) {
-            Some(last) => unread.start = [&last.value, view.snapshot.rank(&last.key).as_bytes(), &[0]].concat(),
-            None => *unread = Range::default(),
-        }
+        let found = take_first(&*view.snapshot, &view.parts[part].shard, unread, share)?;
         keys.extend(found.into_iter().map(|entry| (view.snapshot.rank(&entry.key), entry.key)));
     }
     // Past the last key that a list has read, it may have others that come first.
@@ -172,16 +167,7 @@ fn gather_entries(
     let mut keys = Vec::new();
     for mut range in index.ranges.iter().cloned().chain([prefixed(entry::damaged_value(index.id))]) {
         while allowance.is_some() && !range.is_empty() {
-            let found = view.snapshot.entries(
-                &view.parts[part].shard,
-                &range.start..&range.end,
-                Direction::Forwards,
-                GATHERED_CHUNK,
-            )?;
-            range.start = match found.get(GATHERED_CHUNK - 1) {
-                Some(last) => [&last.value, view.snapshot.rank(&last.key).as_bytes(), &[0]].concat(),
-                None => range.end.clone(),
-            };
+            let found = take_first(&*view.snapshot, &view.parts[part].shard, &mut range, GATHERED_CHUNK)?;
             keys.extend(found.into_iter().map(|entry| entry.key).inspect(|key| spend(allowance, key)));
         }
     }

@@ -11,15 +11,15 @@ use std::{
 
 use foldhash::HashSet;
 
-use super::{deadlines::Deadlines, entries::OrderedEntries};
+use super::{
+    deadlines::Deadlines,
+    entries::{OrderedEntries, SHORTEST_READ},
+};
 use crate::{
     model::{Header, Index, ItemKey, Result, Timestamp, json::Number, prefixed},
     query::{IndexAccess, IndexOrder, Sequel, entry, order},
     store::view::View,
 };
-
-/// What each of many streams reads at first.
-const SHORTEST_READ: usize = 8;
 
 /// Some items of one shard.
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! Reads one range of a secondary index in the order of a query's rows.
+//! Reads one range of a secondary index: as it is stored, or in the order of a query's rows.
 //!
 //! Rows that tie are in the order of their keys, also when the sort descends. So a descending read goes back from
 //! one value to the next, and forwards through the entries of a value that it has to split.
@@ -10,6 +10,27 @@ use crate::{
     query::{IndexOrder, entry},
     storage::{Direction, Entry, Snapshot},
 };
+
+/// The least that each of many ranges or streams reads at once.
+pub const SHORTEST_READ: usize = 8;
+
+/// Reads the first entries of a range, and takes them off it. It is empty once a read has come up short.
+pub fn take_first(
+    snapshot: &dyn Snapshot,
+    shard: &Shard,
+    range: &mut Range<Vec<u8>>,
+    limit: usize,
+) -> Result<Vec<Entry>> {
+    if Range::is_empty(range) {
+        return Ok(Vec::new());
+    }
+    let found = snapshot.entries(shard, &range.start..&range.end, Direction::Forwards, limit)?;
+    match found.get(limit - 1) {
+        Some(last) => range.start = [&last.value, snapshot.rank(&last.key).as_bytes(), &[0]].concat(),
+        None => *range = Range::default(),
+    }
+    Ok(found)
+}
 
 pub struct OrderedEntries {
     pub part: usize,
@@ -48,20 +69,17 @@ impl OrderedEntries {
         shard: &Shard,
         limit: usize,
     ) -> Result<(Vec<ItemKey>, Option<Vec<u8>>)> {
-        let read = |range: &Range<Vec<u8>>, direction| match range.is_empty() {
-            true => Ok(Vec::new()),
-            false => snapshot.entries(shard, &range.start..&range.end, direction, limit),
-        };
         let keys = |entries: Vec<Entry>| entries.into_iter().map(|entry| entry.key).collect();
-        let mut found = read(&self.forwards, Direction::Forwards)?;
+        let mut found = take_first(snapshot, shard, &mut self.forwards, limit)?;
         if let Some(last) = found.get(limit - 1) {
             let (rank, (group, is_split)) = (snapshot.rank(&last.key), self.group(last));
-            self.forwards.start = [&last.value, rank.as_bytes(), &[0]].concat();
             let bound = [&self.position(group)[..], if is_split { rank.as_bytes() } else { &[] }].concat();
             return Ok((keys(found), Some(bound)));
         }
-        self.forwards = Range::default();
-        let mut earlier = read(&self.backwards, Direction::Backwards)?;
+        let mut earlier = match &self.backwards {
+            range if range.is_empty() => Vec::new(),
+            range => snapshot.entries(shard, &range.start..&range.end, Direction::Backwards, limit)?,
+        };
         let mut bound = None;
         if let Some(last) = earlier.get(limit - 1).cloned() {
             let (group, is_split) = self.group(&last);

@@ -72,9 +72,11 @@ impl Candidates {
             }
             (access, _) => Source::ByKey(ByKey::new(view, access, &prefixes, run)?),
         };
-        let is_sorted = matches!(&source, Source::ByPosition(source) if source.is_sorted);
-        let first_chunk = if run.streams() || is_sorted { run.demand().saturating_add(1) } else { LONGEST_CHUNK };
-        Ok(Self { source, prefixes, scanned: 0, first_chunk })
+        let mut candidates = Self { source, prefixes, scanned: 0, first_chunk: LONGEST_CHUNK };
+        if run.streams() || candidates.are_sorted() {
+            candidates.first_chunk = run.demand().saturating_add(1);
+        }
+        Ok(candidates)
     }
 
     /// Whether they come in the order of the query's rows.

@@ -10,7 +10,7 @@ use crate::{
         Snapshot,
         backup::{Encoder, Frame},
     },
-    store::view::Scope,
+    store::{cut::cut, view::Scope},
 };
 
 const FRAME_RECORDS: usize = 1024;
@@ -129,7 +129,8 @@ impl Backup {
     }
 
     fn items(&self, shard: &Shard, after: Option<&ItemKey>) -> Result<(Option<Frame>, Stage)> {
-        let headers = cut(self.snapshot.scan(shard, &[], after, FRAME_RECORDS)?, |header| header.reply_bytes());
+        let mut headers = self.snapshot.scan(shard, &[], after, FRAME_RECORDS)?;
+        headers.truncate(cut(&headers, FRAME_BYTES, |header| header.reply_bytes()).0);
         let Some(last) = headers.last().map(|header| header.key.clone()) else {
             return Ok((None, Stage::Events(0)));
         };
@@ -138,7 +139,8 @@ impl Backup {
     }
 
     fn events(&self, shard: &Shard, after: Sequence) -> Result<(Option<Frame>, Stage)> {
-        let events = cut(self.snapshot.events(shard, after, FRAME_RECORDS)?, |event| event.reply_bytes());
+        let mut events = self.snapshot.events(shard, after, FRAME_RECORDS)?;
+        events.truncate(cut(&events, FRAME_BYTES, |event| event.reply_bytes()).0);
         let Some(last) = events.last().map(|event| event.sequence) else {
             return Ok((None, Stage::Leases(0, 0)));
         };
@@ -156,14 +158,4 @@ impl Backup {
             None => (None, Stage::Leases(index + 1, 0)),
         })
     }
-}
-
-fn cut<T>(mut records: Vec<T>, bytes: impl Fn(&T) -> usize) -> Vec<T> {
-    let mut total = 0;
-    let last = records.iter().position(|record| {
-        total += bytes(record);
-        total >= FRAME_BYTES
-    });
-    records.truncate(last.map_or(usize::MAX, |last| last + 1));
-    records
 }

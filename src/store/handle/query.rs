@@ -142,6 +142,13 @@ impl QueryRequest {
         Ok(Query::parse(&self.text, &self.parameters)?.start(self.page_size, self.resume.as_deref(), now.0)?)
     }
 
+    /// The same for all the pages of one query.
+    fn sequel_id(&self, view: &View, run: &Run) -> u128 {
+        let (mut hasher, prefix) = (Xxh3::new(), self.partition.as_ref().map(PartitionKey::prefix));
+        (view.first().shard.epoch(), &self.text, &self.parameters, prefix, run.first_page()).hash(&mut hasher);
+        hasher.digest128()
+    }
+
     /// Its plan, and whether it streams.
     fn plan(&self, settings: &Settings, now: Timestamp) -> Result<(Plan, bool)> {
         let ready = settings.indexes.iter().filter(|index| index.state == IndexState::Ready);
@@ -160,10 +167,7 @@ impl Scan {
         let usable = settings.indexes.iter().filter(|index| index.state == IndexState::Ready && is_usable(index.id));
         let plan = run.plan(&settings.schema, usable, request.partition.as_ref());
 
-        let mut hasher = Xxh3::new();
-        let prefix = request.partition.as_ref().map(PartitionKey::prefix);
-        (view.first().shard.epoch(), &request.text, &request.parameters, prefix, run.first_page()).hash(&mut hasher);
-        let id = run.can_have_sequel().then(|| hasher.digest128());
+        let id = run.can_have_sequel().then(|| request.sequel_id(&view, &run));
         let sequel = id.zip(run.position()).and_then(|(id, position)| {
             // One that was cut short serves only as long as it has a page to give.
             sequels.get(id).filter(|sequel| sequel.serves(position, run.demand()))

@@ -102,10 +102,13 @@ impl Store {
                 {
                     let stats = SubscriptionStats::among(&mut found, subscription);
                     stats.add(&*view.snapshot, &part.shard, subscription, part.now)?;
+                    if !subscription.is_filter_behind(&part.shard.state.log) {
+                        continue;
+                    }
                     // What was recorded a moment ago counts, though the filter has not got to it.
                     let (mut after, last) = (subscription.delivered, part.shard.state.log.last);
-                    for _ in 0..if subscription.is_filter_behind(&part.shard.state.log) { COUNTED_SLICES } else { 0 } {
-                        let filter = EventFilter::of(subscription);
+                    let filter = EventFilter::of(subscription);
+                    for _ in 0..COUNTED_SLICES {
                         let (matches, reached) = filter.scan(&view, part, after, FILTER_SLICE)?;
                         after = reached;
                         stats.backlog_count += matches.len() as u64;

@@ -10,6 +10,7 @@ use crate::{
     },
     query::entry::{self, Entries},
     storage::{Direction, Effect, EntryChange, Lane},
+    store::cut::cut,
 };
 
 /// A search for a duplicate costs about as much as writing this many bytes.
@@ -73,10 +74,10 @@ fn change(turns: &mut [Turn], id: u8, change: impl Fn(&mut SecondaryIndex)) {
 impl Turn<'_> {
     /// Gives a write's new version its entries. It changes nothing if it fails, and nothing may fail after it.
     pub(super) fn index(&mut self, header: &Header, body: &Body) -> Result<()> {
-        let settings = self.shard.settings.clone();
-        if settings.indexes.is_empty() {
+        if self.shard.settings.indexes.is_empty() {
             return Ok(());
         }
+        let settings = self.shard.settings.clone();
         let Entries { values, mut refusals } = Entries::of(&settings, &settings.item(header.clone(), body.clone()));
         refusals.pop().map_or(Ok(()), |(_, refusal)| Err(refusal))?;
         for index in settings.maintained_indexes() {
@@ -119,14 +120,11 @@ impl Turn<'_> {
     /// Returns the last key that it did, unless there are no more.
     fn pass_slice(&mut self, index: &SecondaryIndex, after: Option<&ItemKey>) -> Result<Option<ItemKey>> {
         let mut headers = self.storage.scan(self.stored, &[], after, self.share.purge)?;
-        let (need_body, is_last, mut bytes) =
-            (Entries::need_body(&self.shard.settings), headers.len() < self.share.purge, 0);
-        let is_full = |header: &Header| {
-            bytes += if need_body { header.bytes as usize } else { 0 };
-            bytes >= self.share.bytes
-        };
-        let cut = headers.iter().position(is_full);
-        headers.truncate(cut.map_or(usize::MAX, |last| last + 1));
+        let need_body = Entries::need_body(&self.shard.settings);
+        let (count, bytes) =
+            cut(&headers, self.share.bytes, |header| if need_body { header.bytes as usize } else { 0 });
+        let is_last = count == headers.len() && count < self.share.purge;
+        headers.truncate(count);
         let mut bodies = if need_body { self.storage.bodies(self.stored, &headers)? } else { Vec::new() }.into_iter();
         let end = self.bytes + self.share.bytes;
 
@@ -143,13 +141,13 @@ impl Turn<'_> {
             }
             let Entries { values, refusals } =
                 Entries::of(&self.shard.settings, &self.shard.settings.item(header, body));
-            let id = quote(stored.key.id());
+            let id = || quote(stored.key.id());
             if self.live(&stored.key).is_some() {
                 refusals
                     .into_iter()
-                    .for_each(|(index, refusal)| self.fail_build(index, format!("{refusal}; its id is {id}")));
+                    .for_each(|(index, refusal)| self.fail_build(index, format!("{refusal}; its id is {}", id())));
                 if let Some(other) = self.find_duplicate(index, &stored.key, &values)? {
-                    let other = quote(other.id());
+                    let (other, id) = (quote(other.id()), id());
                     self.fail_build(
                         index.id,
                         format!("the items {other} and {id} of one partition have the same values"),
@@ -160,7 +158,7 @@ impl Turn<'_> {
         }
         self.bytes += bytes;
         // Items that this turn creates are not in the scan, and were indexed as they were written.
-        Ok(headers.pop().filter(|_| cut.is_some() || !is_last).map(|last| last.key))
+        Ok(headers.pop().filter(|_| !is_last).map(|last| last.key))
     }
 
     fn fail_build(&mut self, id: u8, failure: String) {
