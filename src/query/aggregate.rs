@@ -74,6 +74,11 @@ impl Accumulator {
         Ok(())
     }
 
+    /// For a count, which need not see the values.
+    pub fn add_unseen(&mut self, count: u64) {
+        self.count += count;
+    }
+
     /// Neumaier's compensated summation.
     fn plus(&mut self, sum: Number, number: Number) -> Number {
         let total = sum.plus(number);

@@ -5,11 +5,11 @@
 //! while the name has one spelling and every quote begins or ends a string. Otherwise, and once many
 //! names have been asked for, all members are listed.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
 use std::ops::Range;
 
-use memchr::{memchr_iter, memchr2_iter, memmem};
-use smallvec::SmallVec;
+use memchr::{memchr_iter, memchr2_iter, memmem::Finder};
 
 use super::QueryError;
 use super::budget::Budget;
@@ -20,6 +20,14 @@ const MAX_SEARCHES: usize = 4;
 
 /// Beyond this, counting the braces of a dense text could take longer than listing its members once.
 const MAX_SEARCHED_BYTES: usize = 64 << 10;
+
+const MAX_SEARCHED_NAME_BYTES: usize = 128;
+const MAX_FINDERS: usize = 16;
+
+thread_local! {
+    /// For the names that were last searched for. Making one takes longer than searching a small item.
+    static FINDERS: RefCell<VecDeque<Finder<'static>>> = const { RefCell::new(VecDeque::new()) };
+}
 
 /// What is known of one compact JSON object.
 #[derive(Default)]
@@ -40,7 +48,7 @@ impl Members {
             && is_plain_name(name)
             && *self.has_plain_escapes.get_or_init(|| has_plain_escapes(object.as_bytes()))
         {
-            return Ok(search(object, name));
+            return Ok(FINDERS.with_borrow_mut(|finders| search(object, finder(finders, name))));
         }
         let listed = self.listed.get_or_init(|| list(object));
         budget.work(listed.len() * (2 + name.len() / 8))?;
@@ -51,7 +59,8 @@ impl Members {
 
 /// Such a name can be escaped only by `\u`, and cannot be mistaken for what lies between two strings.
 fn is_plain_name(name: &str) -> bool {
-    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-$@. ".contains(&byte))
+    (1..=MAX_SEARCHED_NAME_BYTES).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-$@. ".contains(&byte))
 }
 
 /// Whether no escape stands for a quote, or for a character of a plain name.
@@ -60,12 +69,21 @@ fn has_plain_escapes(text: &[u8]) -> bool {
         .all(|offset| !matches!(text[offset + 1..], [b'"', ..] | [b'u', b'0', b'0', b'2'..=b'7', ..]))
 }
 
-fn search<'a>(object: &'a str, name: &str) -> Option<&'a str> {
+/// Finds `"name":`.
+fn finder<'a>(finders: &'a mut VecDeque<Finder<'static>>, name: &str) -> &'a Finder<'static> {
+    let is_known = |finder: &Finder| matches!(finder.needle(), [_, inner @ .., _, _] if inner == name.as_bytes());
+    let place = finders.iter().position(is_known).unwrap_or_else(|| {
+        finders.truncate(MAX_FINDERS - 1);
+        finders.push_front(Finder::new(&format!(r#""{name}":"#)).into_owned());
+        0
+    });
+    &finders[place]
+}
+
+fn search<'a>(object: &'a str, finder: &Finder) -> Option<&'a str> {
     let text = object.as_bytes();
-    let mut needle = SmallVec::<[u8; 32]>::new();
-    [b"\"", name.as_bytes(), b"\":"].into_iter().for_each(|part| needle.extend_from_slice(part));
     let (mut counted, mut depth, mut found) = (0, 0, None);
-    for start in memmem::find_iter(text, &needle) {
+    for start in finder.find_iter(text) {
         // Every object closes by the end, so the depth can be counted from whichever side is nearer.
         depth = match start - counted < text.len() - start {
             true => depth + opened_objects(&text[counted..start]),
@@ -73,7 +91,7 @@ fn search<'a>(object: &'a str, name: &str) -> Option<&'a str> {
         };
         counted = start;
         if depth == 1 {
-            found = Some(start + needle.len());
+            found = Some(start + finder.needle().len());
         }
     }
     Some(Reader::new(object.get(found?..)?).value())

@@ -57,6 +57,8 @@ pub struct Pager {
     page_size: usize,
     rows: Vec<String>,
     bytes: usize,
+    /// The rows that this page has returned or skipped.
+    pub taken_count: usize,
     has_advanced: bool,
     /// Whether something was offered and left for the next page.
     has_declined: bool,
@@ -90,6 +92,7 @@ impl Pager {
             page_size: page_size.max(1),
             rows: Vec::new(),
             bytes: PROGRESS_OVERHEAD_BYTES,
+            taken_count: 0,
             has_advanced: false,
             has_declined: false,
         })
@@ -169,6 +172,7 @@ impl Pager {
         if !fits {
             return Err(QueryError::RowTooLarge);
         }
+        self.taken_count += usize::from(row.is_some());
         match row {
             None => {}
             Some(_) if self.is_skipping() => self.progress.to_skip -= 1,

@@ -28,6 +28,8 @@ pub struct Plan {
 #[derive(Debug)]
 pub enum Access {
     Scan,
+    /// No item is read: the shards know how many they have.
+    Counters,
     Keys(Vec<ItemKey>),
     Index(IndexAccess),
     /// The items whose deadlines lie in a range, through the expiry indexes.
@@ -82,6 +84,9 @@ impl Query {
         partition: Option<&PartitionKey>,
         now_millis: i64,
     ) -> Plan {
+        if partition.is_none() && self.only_counts() {
+            return Plan { partitions: None, access: Access::Counters };
+        }
         let budget = Budget::default();
         let constants = Constants { parameters: &self.parameters, now_millis, random_seed: 0 };
         let (statement, scope) = (self.scanning_statement(), Scope::new(constants, &budget, &[], None));
@@ -282,12 +287,17 @@ impl Plan {
         self.partitions.is_none() && matches!(self.access, Access::Scan)
     }
 
+    /// Whether its candidates lie in a range, and so not in the order of their keys.
+    pub fn has_range(&self) -> bool {
+        matches!(self.access, Access::Index(IndexAccess { are_points: false, .. }) | Access::Deadlines { .. })
+    }
+
     /// Whether a page reads no more than some partitions, or about its own rows.
     pub fn is_short(&self, streams: bool) -> bool {
         self.partitions.is_some()
             || match &self.access {
                 Access::Scan => false,
-                Access::Keys(_) => true,
+                Access::Counters | Access::Keys(_) => true,
                 Access::Index(index) => index.order.is_some() || (streams && index.are_points),
                 Access::Deadlines { is_ordered, .. } => *is_ordered,
             }
@@ -301,6 +311,7 @@ impl fmt::Display for Plan {
         match (&self.access, &self.partitions) {
             (Access::Scan, None) => write!(formatter, "scan of the container"),
             (Access::Scan, Some(partitions)) => write!(formatter, "scan of {}", counted(partitions.len(), "partition")),
+            (Access::Counters, _) => write!(formatter, "counters of the container"),
             (Access::Keys(keys), _) => write!(formatter, "lookup of {}", counted(keys.len(), "key")),
             (Access::Deadlines { is_ordered, .. }, _) => write!(formatter, "expiry indexes{}", in_order(*is_ordered)),
             (Access::Index(IndexAccess { name, ranges, are_points, order, .. }), _) => {

@@ -1,7 +1,8 @@
 //! A prepared query: its statement, parsed and checked, with the values of its parameters.
 
+use super::aggregate::Aggregate;
 use super::item::PROPERTIES_WITHOUT_BODY;
-use super::syntax::{Origin, Statement, Term};
+use super::syntax::{Origin, Slot, Statement, Term};
 use super::{QueryError, parser};
 
 /// A checked query, with its parameters.
@@ -50,6 +51,18 @@ impl Query {
             && statement.grouping.is_none()
             && !statement.order_by.is_empty()
             && (!statement.distinct || statement.sorts_by_selected())
+    }
+
+    /// Whether all that it needs of the items is how many there are.
+    pub(super) fn only_counts(&self) -> bool {
+        let Statement { scans, sources, filter, group_by, grouping, .. } = &self.statement;
+        let counts_all = |slot: &Slot| slot.aggregate == Aggregate::Count && slot.argument.literal().is_some();
+        *scans
+            && self.subqueries.is_empty()
+            && sources.is_empty()
+            && filter.is_none()
+            && group_by.is_empty()
+            && grouping.as_ref().is_some_and(|grouping| grouping.slots.iter().all(counts_all))
     }
 
     /// In the order in which rows pass through them.

@@ -24,7 +24,7 @@ pub struct Run {
     /// One for each of the query's statements, or none if it streams.
     stages: Vec<Stage>,
     pager: Pager,
-    /// A subquery has reached its limit, so the rest of the scan would change nothing.
+    /// The rest of the scan would change nothing, as when a subquery has reached its limit.
     has_all_rows: bool,
 }
 
@@ -65,6 +65,11 @@ impl Run {
     /// The most rows that the page can use.
     pub fn demand(&self) -> usize {
         self.pager.demand()
+    }
+
+    /// How many rows the page has returned or skipped so far.
+    pub fn taken_count(&self) -> usize {
+        self.pager.taken_count
     }
 
     /// Whether it takes items in the order of their keys, and ends its page when that is full.
@@ -127,6 +132,24 @@ impl Run {
         let view = ItemView::of_item(item, self.reads_body())?;
         self.push_view(item.header.key.as_bytes(), rank, &view)
             .map_err(|error| Error::new(error.reason(), error.to_string()))
+    }
+
+    /// Takes the place of the whole scan, where the plan is [`super::Access::Counters`].
+    pub fn push_count(&mut self, count: u64) -> Result<(), QueryError> {
+        self.has_all_rows = true;
+        self.stages.first_mut().map_or(Ok(()), |stage| stage.add_count(&self.query.statement, count))
+    }
+
+    /// For a query that streams: whether pushing this item would give a row. `None` if that might fail.
+    pub fn has_rows_of(&self, item: &Item) -> Option<bool> {
+        let (view, budget) = (ItemView::of_item(item, self.reads_body()).ok()?, Budget::default());
+        let scope = Scope::new(constants(&self.query, &self.pager), &budget, item.header.key.as_bytes(), Some(&view));
+        let statement = &self.query.statement;
+        let flow = scope.each_row(statement, &mut |row| {
+            let is_row = row.budget.releasing(|| row.evaluate(&statement.projection).map(|row| row.is_some()))?;
+            Ok(if is_row { Break(()) } else { Continue(()) })
+        });
+        flow.ok().map(|flow| flow.is_break())
     }
 
     /// Like [`Self::push_item`], for an item that is only compact JSON, and so has no deadline.

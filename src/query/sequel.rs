@@ -1,4 +1,4 @@
-//! What a sort that had to scan has learnt of its later pages: which items they come from, in order.
+//! What a query that had to read all its candidates has learnt of its later pages: which items they come from, in order.
 //!
 //! It holds positions and keys, and no rows. Each page reads and judges its items afresh, so it never shows one
 //! that has expired or been deleted. It can miss one that was written since.
@@ -26,8 +26,13 @@ struct Row {
 }
 
 impl Sequel {
-    pub(super) fn after(floor: Option<&[u8]>) -> Self {
+    pub fn after(floor: Option<&[u8]>) -> Self {
         Self { floor: floor.map(<[u8]>::to_vec), ..Self::default() }
+    }
+
+    /// One that has no rows, and only says that gathering them was given up.
+    pub fn abandoned() -> Self {
+        Self { ceiling: Some(Vec::new()), ..Self::default() }
     }
 
     /// Whether it has the `demand` rows that follow a position, or all that there are.
@@ -46,12 +51,12 @@ impl Sequel {
         self.rows[first..].iter().map(|row| row.split(&self.bytes))
     }
 
-    pub(super) fn push(&mut self, position: &[u8], key: &[u8]) {
+    pub fn push(&mut self, position: &[u8], key: &[u8]) {
         if self.ceiling.as_deref().is_some_and(|ceiling| ceiling <= position) {
             return;
         }
         let start = self.bytes.len() as u32;
-        self.bytes.extend([position, key].into_iter().flatten());
+        [position, key].into_iter().for_each(|part| self.bytes.extend_from_slice(part));
         self.rows.push(Row { position: start..start + position.len() as u32, key_end: self.bytes.len() as u32 });
         if self.bytes() > MAX_BYTES {
             let (bytes, mut rows) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.rows));
@@ -62,7 +67,7 @@ impl Sequel {
         }
     }
 
-    pub(super) fn sorted(mut self) -> Self {
+    pub fn sorted(mut self) -> Self {
         self.rows.sort_unstable_by_key(|row| row.split(&self.bytes).0);
         self.bytes.shrink_to_fit();
         self.rows.shrink_to_fit();

@@ -132,6 +132,16 @@ impl Stage {
         Ok(Continue(()))
     }
 
+    /// Takes that many rows at once, for a statement that only counts them.
+    pub fn add_count(&mut self, statement: &Statement, count: u64) -> Result<(), QueryError> {
+        let (Some(groups), Some(grouping)) = (&mut self.groups, &statement.grouping) else { return Ok(()) };
+        let add = |Group(accumulators): &mut Group| {
+            accumulators.iter_mut().for_each(|accumulator| accumulator.add_unseen(count));
+            Ok(())
+        };
+        groups.update(ONLY_GROUP, || Group::new(grouping), add)
+    }
+
     /// Emits what it holds, in order. Returns whether it had to leave rows out for a later page.
     pub fn finish(mut self, statement: &Statement, outer: &Scope<'_>, emit: &mut Emit<'_>) -> Result<bool, QueryError> {
         let mut has_more = false;

@@ -56,7 +56,7 @@ impl EventFilter {
             return Err(Error::damaged("the log has a gap"));
         }
         events.retain(|Event { item, record_time, .. }| {
-            item.key.as_bytes().starts_with(&self.prefix)
+            (self.prefix.is_empty() || item.key.as_bytes().starts_with(&self.prefix))
                 && (self.id_prefix.is_empty() || item.key.id().starts_with(&self.id_prefix))
                 && self.since <= Some(*record_time)
         });

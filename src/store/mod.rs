@@ -19,6 +19,7 @@ mod local;
 mod mailbox;
 mod pool;
 mod position;
+mod prescan;
 mod relay;
 pub mod restore;
 mod scan;

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     candidates::{Candidates, Chunk},
     cut::cut,
+    prescan::Prescan,
     view::{ShardView, View},
 };
 use crate::{
@@ -23,7 +24,7 @@ const PAGE_SCAN_ITEMS: usize = 100_000;
 
 pub struct Feeder {
     pub view: View,
-    candidates: Candidates,
+    pub candidates: Candidates,
     reads_body: bool,
     /// What is left of the last chunk.
     rest: Option<Chunk>,
@@ -32,6 +33,8 @@ pub struct Feeder {
 /// Some live items of one shard, each with its rank, and its body unless that is damaged.
 pub struct Batch {
     part: ShardView,
+    /// Its index in [`View::parts`].
+    part_index: usize,
     items: VecDeque<(Header, ItemKey, Option<Body>)>,
     bound: Option<Vec<u8>>,
     /// How many items the scan has looked at by its end.
@@ -44,6 +47,8 @@ pub struct Judge {
     /// `None` unless damaged items are to be skipped.
     pub damage: Option<Damage>,
     pub abandoned: CancellationToken,
+    /// While there is one, it takes the batches and the run does not.
+    pub prescan: Option<Prescan>,
 }
 
 pub enum Progress {
@@ -60,6 +65,11 @@ impl Feeder {
         Self { view, candidates, reads_body, rest: None }
     }
 
+    /// Drops what is left of the present candidates.
+    pub fn change_to(&mut self, candidates: Candidates) {
+        (self.candidates, self.rest) = (candidates, None);
+    }
+
     /// `None` after the last.
     pub fn next(&mut self) -> Result<Option<Batch>> {
         let chunk = match self.rest.take() {
@@ -71,7 +81,7 @@ impl Feeder {
         if count < headers.len() {
             self.rest = Some(Chunk { part, headers: headers.split_off(count), bound: bound.take() });
         }
-        let (snapshot, part) = (&self.view.snapshot, self.view.parts[part].clone());
+        let (snapshot, part_index, part) = (&self.view.snapshot, part, self.view.parts[part].clone());
         let bodies = match self.reads_body && !headers.is_empty() {
             true => snapshot.bodies(&part.shard, &headers)?,
             false => vec![Some(Body::default()); headers.len()],
@@ -81,13 +91,16 @@ impl Feeder {
             (header, rank, body)
         };
         let items = headers.into_iter().zip(bodies).map(item).collect();
-        Ok(Some(Batch { part, items, bound, scanned: self.candidates.scanned() }))
+        Ok(Some(Batch { part, part_index, items, bound, scanned: self.candidates.scanned() }))
     }
 }
 
 impl Judge {
     /// Items are judged at their view's time, and paid for at `now`. No batch is the end of the scan.
     pub fn take(&mut self, batch: Option<Batch>, now: Timestamp) -> Result<Progress> {
+        if self.prescan.is_some() {
+            return self.list_matches(batch, now).map(|()| Progress::More);
+        }
         let Some(mut batch) = batch else { return Ok(Progress::Done { exhausted: true }) };
         let ShardView { shard, local, .. } = batch.part.clone();
         while let Some((header, rank, body)) = batch.items.pop_front() {
@@ -118,5 +131,44 @@ impl Judge {
             _ if batch.scanned >= PAGE_SCAN_ITEMS && self.run.can_pause() => Progress::Done { exhausted: false },
             _ => Progress::More,
         })
+    }
+
+    /// It pays for the items that it rules out. The others are paid for when the run takes them.
+    fn list_matches(&mut self, batch: Option<Batch>, now: Timestamp) -> Result<()> {
+        let Some(prescan) = &mut self.prescan else { return Ok(()) };
+        let Some(Batch { part: ShardView { shard, local, .. }, part_index, items, scanned, .. }) = batch else {
+            prescan.has_seen_all = true;
+            return Ok(());
+        };
+        let mut cost = RequestUnits(0.0);
+        for (header, rank, body) in items {
+            if self.abandoned.is_cancelled() {
+                return Err(Error::timed_out());
+            } else if prescan.list.has_passed(part_index, &rank) {
+                continue;
+            }
+            // A damaged item is left to the run, which reports it in its place.
+            let Some(body) = body else {
+                prescan.list.push(part_index, &rank, &header.key);
+                continue;
+            };
+            let item = shard.settings.item(header, body);
+            match self.run.has_rows_of(&item) {
+                Some(true) => prescan.list.push(part_index, &rank, &item.header.key),
+                Some(false) => cost += RequestUnits::read(item.header.bytes),
+                // So is one that fails, but every other might take as long to do so.
+                None => {
+                    prescan.list.abandon();
+                    break;
+                }
+            }
+        }
+        match local.spend(&shard, now, cost) {
+            Ok(()) => self.charge += cost,
+            // The container has been given a budget meanwhile.
+            Err(_) => prescan.list.abandon(),
+        }
+        prescan.check_pace(scanned, now);
+        Ok(())
     }
 }

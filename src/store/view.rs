@@ -137,6 +137,11 @@ impl View {
         self.parts.iter().map(|part| &*part.shard).collect()
     }
 
+    /// Expired ones included.
+    pub fn item_count(&self) -> u64 {
+        self.parts.iter().map(|part| part.shard.state.items.count).sum()
+    }
+
     /// Which of its parts holds this key or prefix.
     pub fn part_of(&self, key: &[u8]) -> Option<usize> {
         let number = self.settings().schema.shard_of(key);

@@ -1,25 +1,17 @@
 //! Candidates in the order in which a scan would meet them: shard by shard, and by the rank of their keys.
 //!
 //! So a page token means the same whatever the plan, and an item that lasts comes once however its indexed values
-//! change. The entries of one value are in that order already. Those of a range must all be read and sorted.
+//! change. The entries of one value are in that order already. Those of a range are [listed](super::listed),
+//! and where they are too many, this scans.
 
 use std::{collections::VecDeque, ops::Range};
 
-use super::{
-    deadlines::Deadlines,
-    entries::{SHORTEST_READ, take_first},
-};
+use super::entries::{SHORTEST_READ, take_first};
 use crate::{
-    model::{Header, Index, ItemKey, Result, prefixed},
-    query::{Access, IndexAccess, Run, entry},
+    model::{Header, ItemKey, Result, prefixed},
+    query::{Access, Run, entry},
     store::view::View,
 };
-
-/// Reading and sorting this many entries costs about as much as judging one item.
-const ENTRIES_PER_ITEM: u64 = 16;
-/// Of the keys that are held to be sorted. A range with more is left to a scan.
-const MOST_GATHERED_BYTES: usize = 32 << 20;
-const GATHERED_CHUNK: usize = 4096;
 
 pub struct ByKey {
     /// In order.
@@ -39,22 +31,10 @@ struct List {
     unread: Range<Vec<u8>>,
 }
 
-/// How many more keys, and bytes of them, may be gathered.
-struct Allowance(u64, usize);
-
 impl ByKey {
     pub fn new(view: &View, access: &Access, prefixes: &[Vec<u8>], run: &Run) -> Result<Self> {
         let after = run.position().filter(|_| run.streams()).map(ItemKey::from_bytes);
         let first = after.as_ref().and_then(|key| view.part_of(key.as_bytes())).unwrap_or(0);
-        // A page that streams costs a scan less, the more items match.
-        let item_count: u64 = view.parts.iter().map(|part| part.shard.state.items.count).sum();
-        let most = if run.streams() {
-            (ENTRIES_PER_ITEM * item_count).saturating_mul(run.demand() as u64).isqrt()
-        } else {
-            item_count / 3
-        };
-        let mut allowance = Some(Allowance(most.max(GATHERED_CHUNK as u64), MOST_GATHERED_BYTES));
-
         let mut work = VecDeque::new();
         for part in first..view.parts.len() {
             let rank = |key: &[u8]| view.snapshot.rank(&ItemKey::from_bytes(key));
@@ -77,7 +57,6 @@ impl ByKey {
             };
             let lists = match access {
                 _ if prefixes.is_empty() => continue,
-                Access::Scan => None,
                 Access::Keys(keys) => Some(sorted(
                     keys.iter().filter(|key| view.part_of(key.as_bytes()) == Some(part)).cloned().collect(),
                 )),
@@ -90,12 +69,7 @@ impl ByKey {
                         .flat_map(|range| prefixes.iter().map(|prefix| of_value(&range.start, prefix)));
                     Some(values.chain([of_value(&entry::damaged_value(index.id), &[])]).collect())
                 }
-                Access::Index(index) => gather_entries(view, part, index, &mut allowance)?.map(sorted),
-                Access::Deadlines { range, .. } => {
-                    let streams =
-                        Index::ALL.into_iter().filter_map(|index| Deadlines::within(view, part, index, range));
-                    gather_deadlines(view, streams, &mut allowance)?.map(sorted)
-                }
+                Access::Scan | Access::Counters | Access::Index(_) | Access::Deadlines { .. } => None,
             };
             match lists {
                 Some(lists) => work.push_back(Work::Merge { part, lists }),
@@ -155,47 +129,4 @@ fn merge(view: &View, part: usize, lists: &mut Vec<List>, limit: usize) -> Resul
     taken.sort_by(|one, other| one.0.cmp(&other.0));
     taken.dedup();
     Ok(taken.into_iter().map(|(_, key)| key).collect())
-}
-
-/// `None` if there are too many.
-fn gather_entries(
-    view: &View,
-    part: usize,
-    index: &IndexAccess,
-    allowance: &mut Option<Allowance>,
-) -> Result<Option<Vec<ItemKey>>> {
-    let mut keys = Vec::new();
-    for mut range in index.ranges.iter().cloned().chain([prefixed(entry::damaged_value(index.id))]) {
-        while allowance.is_some() && !range.is_empty() {
-            let found = take_first(&*view.snapshot, &view.parts[part].shard, &mut range, GATHERED_CHUNK)?;
-            keys.extend(found.into_iter().map(|entry| entry.key).inspect(|key| spend(allowance, key)));
-        }
-    }
-    Ok(allowance.is_some().then_some(keys))
-}
-
-/// `None` if there are too many.
-fn gather_deadlines(
-    view: &View,
-    streams: impl Iterator<Item = Deadlines>,
-    allowance: &mut Option<Allowance>,
-) -> Result<Option<Vec<ItemKey>>> {
-    let mut keys = Vec::new();
-    for mut stream in streams {
-        while allowance.is_some() {
-            let (headers, bound) = stream.next(view, GATHERED_CHUNK)?;
-            keys.extend(headers.into_iter().map(|header| header.key).inspect(|key| spend(allowance, key)));
-            if bound.is_none() {
-                break;
-            }
-        }
-    }
-    Ok(allowance.is_some().then_some(keys))
-}
-
-fn spend(allowance: &mut Option<Allowance>, key: &ItemKey) {
-    let cost = 2 * (size_of::<ItemKey>() + key.as_bytes().len());
-    *allowance = allowance
-        .take()
-        .and_then(|Allowance(count, bytes)| Some(Allowance(count.checked_sub(1)?, bytes.checked_sub(cost)?)));
 }

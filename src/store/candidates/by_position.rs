@@ -18,7 +18,7 @@ use super::{
 use crate::{
     model::{Header, Index, ItemKey, Result, Timestamp, json::Number, prefixed},
     query::{IndexAccess, IndexOrder, Sequel, entry, order},
-    store::view::View,
+    store::view::{ShardView, View},
 };
 
 /// Some items of one shard.
@@ -34,6 +34,11 @@ pub struct Chunk {
 pub enum Stream {
     Entries(OrderedEntries),
     Deadlines(Deadlines),
+    /// The items of one shard whose `ttl` is -1, which are in neither index of countdowns. It follows no order.
+    Everlasting {
+        part: usize,
+        after: Option<ItemKey>,
+    },
     /// With the last position that it has given.
     Sequel(Arc<Sequel>, Vec<u8>),
 }
@@ -61,6 +66,17 @@ impl Stream {
             ranges.chain([damaged]).map(Self::Entries)
         };
         parts.flat_map(of_part).collect()
+    }
+
+    /// Every live item. Items lie on disk in about the order of their countdowns, and far from the order of their keys.
+    pub fn in_disk_order(view: &View) -> Vec<Self> {
+        let mut streams = Vec::new();
+        for (part, ShardView { shard, .. }) in view.parts.iter().enumerate() {
+            streams.extend(Index::OF_TTL.map(|index| Self::Deadlines(Deadlines::all(view, part, index))));
+            let counting: u64 = Index::OF_TTL.map(|index| shard.state.items.index_counts[index as usize]).iter().sum();
+            streams.extend((counting < shard.state.items.count).then_some(Self::Everlasting { part, after: None }));
+        }
+        streams
     }
 
     pub fn of_deadlines(view: &View, range: &RangeInclusive<Timestamp>, after: &[u8]) -> Vec<Self> {
@@ -108,6 +124,13 @@ impl ByPosition {
                     order::write_number(Number::Integer(deadline.0.into()), &mut bound);
                     bound
                 }));
+            }
+            Stream::Everlasting { part, after } => {
+                let mut headers = view.snapshot.scan(&view.parts[*part].shard, &[], after.as_ref(), limit)?;
+                *after = headers.get(limit - 1).map(|last| last.key.clone());
+                headers.retain(|header| header.ttl_position().is_none());
+                self.ready.push(Chunk { part: *part, headers, bound: None });
+                return Ok(after.is_some().then(Vec::new));
             }
             Stream::Entries(stream) => {
                 let (keys, bound) = stream.next(&*view.snapshot, &view.parts[stream.part].shard, limit)?;

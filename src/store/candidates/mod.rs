@@ -7,6 +7,7 @@ mod by_key;
 mod by_position;
 mod deadlines;
 mod entries;
+mod listed;
 mod sequels;
 
 use std::sync::Arc;
@@ -14,11 +15,16 @@ use std::sync::Arc;
 use self::{
     by_key::ByKey,
     by_position::{ByPosition, Stream},
+    listed::Listed,
 };
-pub use self::{by_position::Chunk, sequels::Sequels};
+pub use self::{
+    by_position::Chunk,
+    listed::{KeyList, place_reached},
+    sequels::Sequels,
+};
 use super::view::View;
 use crate::{
-    model::{Index, ItemKey, Result},
+    model::{ItemKey, Result},
     query::{Access, Plan, Run, Sequel},
 };
 
@@ -28,17 +34,21 @@ pub struct Candidates {
     prefixes: Vec<Vec<u8>>,
     scanned: usize,
     first_chunk: usize,
+    /// The list of keys that they come from, or that was given up, for the next page.
+    pub list: Option<Arc<Sequel>>,
 }
 
 enum Source {
     ByKey(ByKey),
+    Listed(Listed),
     ByPosition(ByPosition),
 }
 
 const LONGEST_CHUNK: usize = 1024;
 
 impl Candidates {
-    pub fn new(view: &View, plan: Plan, run: &Run, sequel: Option<Arc<Sequel>>) -> Result<Self> {
+    /// For a query that streams, `sequel` is a [`KeyList`]'s.
+    pub fn new(view: &View, plan: &Plan, run: &Run, mut sequel: Option<Arc<Sequel>>) -> Result<Self> {
         let mut prefixes = match &plan.partitions {
             None => vec![Vec::new()],
             Some(partitions) => partitions.iter().map(|each| view.prefix(Some(each))).collect::<Result<_>>()?,
@@ -47,6 +57,7 @@ impl Candidates {
         prefixes.dedup();
         let parts = || 0..view.parts.len();
         let after = run.position().unwrap_or_default();
+        let mut list = sequel.take_if(|_| run.streams());
         let source = match (&plan.access, sequel) {
             (_, Some(sequel)) => {
                 Source::ByPosition(ByPosition::new(vec![Stream::Sequel(sequel, after.to_vec())], true, true))
@@ -62,21 +73,30 @@ impl Candidates {
                 let streams = Stream::of_deadlines(view, range, if *is_ordered { after } else { &[] });
                 Source::ByPosition(ByPosition::new(streams, *is_ordered, false))
             }
-            // Items lie on disk in about the order of their countdowns, and far from the order of their keys.
-            (Access::Scan, _)
-                if plan.scans_container() && run.takes_any_order() && run.reads_body() && all_have_countdowns(view) =>
-            {
-                let stream = |part, index| Stream::Deadlines(deadlines::Deadlines::all(view, part, index));
-                let streams = parts().flat_map(|part| Index::OF_TTL.map(|index| stream(part, index)));
-                Source::ByPosition(ByPosition::new(streams.collect(), false, false))
+            (Access::Scan, _) if plan.scans_container() && run.takes_any_order() && run.reads_body() => {
+                return Ok(Self::in_disk_order(view));
             }
-            (access, _) => Source::ByKey(ByKey::new(view, access, &prefixes, run)?),
+            (access, _) => {
+                if list.is_none() && plan.has_range() {
+                    list = Some(KeyList::of_range(view, access, run)?.finish());
+                }
+                match list.clone().filter(|list| list.ceiling.is_none()) {
+                    Some(list) => Source::Listed(Listed { list, after: place_reached(view, run) }),
+                    None => Source::ByKey(ByKey::new(view, access, &prefixes, run)?),
+                }
+            }
         };
-        let mut candidates = Self { source, prefixes, scanned: 0, first_chunk: LONGEST_CHUNK };
+        let mut candidates = Self { source, prefixes, scanned: 0, first_chunk: LONGEST_CHUNK, list };
         if run.streams() || candidates.are_sorted() {
             candidates.first_chunk = run.demand().saturating_add(1);
         }
         Ok(candidates)
+    }
+
+    /// Every item of the container.
+    pub fn in_disk_order(view: &View) -> Self {
+        let source = Source::ByPosition(ByPosition::new(Stream::in_disk_order(view), false, false));
+        Self { source, prefixes: vec![Vec::new()], scanned: 0, first_chunk: LONGEST_CHUNK, list: None }
     }
 
     /// Whether they come in the order of the query's rows.
@@ -91,11 +111,15 @@ impl Candidates {
 
     /// Live items only, and `None` after the last. Chunks start at what one page needs, and grow.
     pub fn next(&mut self, view: &View) -> Result<Option<Chunk>> {
-        let limit = self.scanned.max(self.first_chunk).min(LONGEST_CHUNK);
+        let wanted = match self.scanned {
+            // A sort is often only a few rows short of its page after the first.
+            1.. if self.are_sorted() => self.scanned.abs_diff(self.first_chunk).max(self.first_chunk.div_ceil(8)),
+            scanned => scanned.max(self.first_chunk),
+        };
+        let (limit, unsorted) = (wanted.min(LONGEST_CHUNK), |(part, headers)| Chunk { part, headers, bound: None });
         let found = match &mut self.source {
-            Source::ByKey(source) => {
-                source.next(view, limit)?.map(|(part, headers)| Chunk { part, headers, bound: None })
-            }
+            Source::ByKey(source) => source.next(view, limit)?.map(unsorted),
+            Source::Listed(source) => source.next(view, limit)?.map(unsorted),
             Source::ByPosition(source) => source.next(view, limit)?,
         };
         Ok(found.map(|mut chunk| {
@@ -109,14 +133,10 @@ impl Candidates {
 }
 
 fn is_among(prefixes: &[Vec<u8>], key: &ItemKey) -> bool {
+    // Comparing with an empty vector is many times slower than with any other on processors with AVX-512.
+    if prefixes.first().is_some_and(Vec::is_empty) {
+        return true;
+    }
     let after = prefixes.partition_point(|prefix| &prefix[..] <= key.as_bytes());
     prefixes[..after].last().is_some_and(|prefix| key.as_bytes().starts_with(prefix))
-}
-
-/// An item whose `ttl` is -1 is in neither index of countdowns.
-fn all_have_countdowns(view: &View) -> bool {
-    view.parts
-        .iter()
-        .map(|part| &part.shard.state.items)
-        .all(|items| Index::OF_TTL.map(|index| items.index_counts[index as usize]).iter().sum::<u64>() == items.count)
 }

@@ -1,4 +1,4 @@
-//! The sequels of the sorts that callers are paging through. Losing one only costs its next page a scan.
+//! The sequels of the queries that callers are paging through. Losing one only costs its next page a scan.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -22,10 +22,10 @@ impl Sequels {
         Some(found.1)
     }
 
-    pub fn set(&self, id: u128, sequel: Option<Sequel>) {
+    pub fn set(&self, id: u128, sequel: Option<Arc<Sequel>>) {
         let mut sequels = self.0.lock();
         sequels.retain(|(each, _)| *each != id);
-        sequels.extend(sequel.map(|sequel| (id, Arc::new(sequel))));
+        sequels.extend(sequel.map(|sequel| (id, sequel)));
         while sequels.len() > MOST_SEQUELS
             || sequels.iter().map(|(_, sequel)| sequel.bytes()).sum::<usize>() > MOST_BYTES
         {

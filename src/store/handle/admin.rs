@@ -19,7 +19,10 @@ const FILTER_RACES: usize = 10;
 
 impl Store {
     pub async fn settings(&self, name: &Name) -> Result<Arc<Settings>> {
-        self.read_view(name, Scope::One(0), |view| Ok(view.settings().clone())).await
+        match self.view_at_once(name, &Scope::One(0))? {
+            Some(view) => Ok(view.settings().clone()),
+            None => self.read_view(name, Scope::One(0), |view| Ok(view.settings().clone())).await,
+        }
     }
 
     pub async fn containers(&self, after: Option<Name>, limit: usize) -> Result<Vec<Arc<Settings>>> {

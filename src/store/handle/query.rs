@@ -3,7 +3,12 @@
 //! Between batches the scan is only a future, so it holds no thread. Within a batch it looks before
 //! each item at whether its caller has left.
 
-use std::{hash::Hash, sync::Arc};
+use std::{
+    hash::Hash,
+    ops::ControlFlow::{Break, Continue},
+    sync::Arc,
+    time::Instant,
+};
 
 use futures_util::future::try_join;
 use tokio_util::sync::CancellationToken;
@@ -12,13 +17,15 @@ use xxhash_rust::xxh3::Xxh3;
 use super::store::{LongView, Store};
 use crate::{
     model::{Damage, Error, IndexState, Name, PartitionKey, RequestUnits, Result, Settings, Timestamp},
-    query::{Plan, Query, QueryError, Run},
-    quota::Holder,
+    query::{Access, Plan, Query, QueryError, Run},
+    quota::{Holder, Permit},
     store::{
-        candidates::{Candidates, Sequels},
+        candidates::{Candidates, Sequels, place_reached},
+        expiry,
         lanes::LONGEST_WAIT,
+        prescan::Prescan,
         scan::{Batch, Feeder, Judge, Progress},
-        view::{Scope, View},
+        view::{Scope, ShardView, View},
     },
 };
 
@@ -52,11 +59,13 @@ impl From<QueryError> for Error {
 struct Scan {
     feeder: Feeder,
     judge: Judge,
+    plan: Plan,
+    deadline: Option<Instant>,
     /// It has been read, and not yet judged.
     ahead: Option<Option<Batch>>,
     /// Whether the query must see every candidate, so that reading ahead is never in vain.
     sees_all: bool,
-    /// Under which a sort that scans leaves its sequel.
+    /// Under which it leaves a sequel, or a list of keys, for its next page.
     sequel_id: Option<u128>,
     follows_sequel: bool,
 }
@@ -72,7 +81,7 @@ impl Store {
     }
 
     pub async fn query(&self, name: &Name, request: QueryRequest) -> Result<QueryPage> {
-        let (pool, lanes, holder) = (&self.inner.pool, &self.inner.lanes, Holder::Container(name.clone()));
+        let (pool, lanes) = (&self.inner.pool, &self.inner.lanes);
         // The parsed query is not kept while it waits for a slot, since it can be far larger than its text.
         let choose_lane = move |view: View| {
             Ok((request.plan(view.settings(), view.first().now)?, request, view.settings().schema.clone()))
@@ -92,34 +101,53 @@ impl Store {
         let (abandoned, sequels, now) = (CancellationToken::new(), self.inner.sequels.clone(), self.now());
         let _on_leaving = abandoned.clone().drop_guard();
         let request = QueryRequest { partition: first_planned, ..request };
-        let begin = move || Scan::new(view, &request, &sequels, abandoned).and_then(|scan| scan.advance(now));
-        let ((mut progress, mut scan), mut is_paced) = (pool.run_alone(begin).await?, false);
-        let exhausted = loop {
-            match progress {
-                Progress::More => {}
+        let (deadline, known) = (self.ticket.deadline(), sequels.clone());
+        // Most pages are made in this one trip to a thread.
+        let begin = move || match Scan::new(view, &request, &known, abandoned, deadline)?.advance(now)? {
+            (Progress::Done { exhausted }, scan) => scan.finish(exhausted, &known).map(Break),
+            unfinished => Ok(Continue(unfinished)),
+        };
+        let (page, _slot) = match pool.run_alone(begin).await? {
+            Break(page) => (page, slot),
+            Continue((progress, scan)) => {
+                let (exhausted, scan) = self.scan_to_end(name, progress, scan, &mut slot).await?;
+                pool.run_alone(move || Ok((scan.finish(exhausted, &sequels)?, slot))).await?
+            }
+        };
+        self.wait_for_room(page.rows.iter().map(String::len).sum()).await.map(|()| page)
+    }
+
+    /// Also returns whether it has seen every candidate that could add to the page.
+    async fn scan_to_end(
+        &self,
+        name: &Name,
+        mut progress: Progress,
+        mut scan: Scan,
+        slot: &mut Permit,
+    ) -> Result<(bool, Scan)> {
+        let (pool, lanes, mut is_paced) = (&self.inner.pool, &self.inner.lanes, false);
+        loop {
+            (progress, scan) = match progress {
+                Progress::More => self.advance(scan).await?,
                 Progress::Throttled(throttled, rest) => {
                     let delay = throttled.retry_delay().unwrap_or_default();
                     // It gives its slot to the queries that will finish soon.
                     if !std::mem::replace(&mut is_paced, true) {
-                        slot = lanes.paced_queries.try_take(holder.clone()).ok_or(throttled)?;
+                        *slot = lanes.paced_queries.try_take(Holder::Container(name.clone())).ok_or(throttled)?;
                     }
                     self.clock().sleep(delay).await;
                     let now = self.now();
-                    (progress, scan) = pool.run_alone(move || Ok((scan.judge.take(Some(*rest), now)?, scan))).await?;
-                    continue;
+                    pool.run_alone(move || Ok((scan.judge.take(Some(*rest), now)?, scan))).await?
                 }
-                Progress::Done { exhausted } => break exhausted,
-            }
-            (progress, scan) = self.advance(scan).await?;
-        };
-        let sequels = self.inner.sequels.clone();
-        let (page, _slot) = pool.run_alone(move || Ok((scan.finish(exhausted, &sequels)?, slot))).await?;
-        self.wait_for_room(page.rows.iter().map(String::len).sum()).await.map(|()| page)
+                Progress::Done { exhausted } => return Ok((exhausted, scan)),
+            };
+        }
     }
 
     async fn advance(&self, mut scan: Scan) -> Result<(Progress, Scan)> {
         let (pool, now) = (&self.inner.pool, self.now());
-        let Some(batch @ Some(_)) = scan.ahead.take_if(|ahead| ahead.is_some()) else {
+        let is_prescan_over = scan.judge.prescan.as_ref().is_some_and(Prescan::is_over);
+        let Some(batch @ Some(_)) = scan.ahead.take_if(|ahead| ahead.is_some() && !is_prescan_over) else {
             return pool.run_alone(move || scan.advance(now)).await;
         };
         let Scan { mut feeder, mut judge, .. } = scan;
@@ -158,7 +186,13 @@ impl QueryRequest {
 }
 
 impl Scan {
-    fn new(view: View, request: &QueryRequest, sequels: &Sequels, abandoned: CancellationToken) -> Result<Self> {
+    fn new(
+        view: View,
+        request: &QueryRequest,
+        sequels: &Sequels,
+        abandoned: CancellationToken,
+        deadline: Option<Instant>,
+    ) -> Result<Self> {
         let (settings, mut run) = (view.settings(), request.start(view.first().now)?);
         // A distributed database may show the shards at slightly different moments, so each is asked.
         let has =
@@ -167,23 +201,34 @@ impl Scan {
         let usable = settings.indexes.iter().filter(|index| index.state == IndexState::Ready && is_usable(index.id));
         let plan = run.plan(&settings.schema, usable, request.partition.as_ref());
 
-        let id = run.can_have_sequel().then(|| request.sequel_id(&view, &run));
+        if matches!(plan.access, Access::Counters) {
+            let live = |part: &ShardView| {
+                Ok(part.shard.state.items.count - expiry::count_expired(&*view.snapshot, &part.shard, part.now)?.0)
+            };
+            run.push_count(view.parts.iter().map(live).sum::<Result<u64>>()?)?;
+        }
+
+        let may_list = may_prescan(&plan, &run) || (run.streams() && plan.has_range());
+        let id = (may_list || run.can_have_sequel()).then(|| request.sequel_id(&view, &run));
         let sequel = id.zip(run.position()).and_then(|(id, position)| {
-            // One that was cut short serves only as long as it has a page to give.
-            sequels.get(id).filter(|sequel| sequel.serves(position, run.demand()))
+            sequels.get(id).filter(|sequel| match place_reached(&view, &run) {
+                Some(place) => sequel.ceiling.is_some() || sequel.serves(&place, 0),
+                // A sort's that was cut short serves only as long as it has a page to give.
+                None => sequel.serves(position, run.demand()),
+            })
         });
         sequel.iter().for_each(|sequel| run.follow(sequel));
 
-        let follows_sequel = sequel.is_some();
-        let candidates = Candidates::new(&view, plan, &run, sequel)?;
+        let follows_sequel = sequel.is_some() && !run.streams();
+        let candidates = Candidates::new(&view, &plan, &run, sequel)?;
         let sees_all = !run.streams() && !candidates.are_sorted();
         if sees_all {
             run.begin_sequel();
         }
         let feeder = Feeder::new(view, candidates, run.reads_body());
-        let judge =
-            Judge { run, charge: RequestUnits(0.0), damage: request.skip_damaged.then(Damage::default), abandoned };
-        Ok(Self { feeder, judge, ahead: None, sees_all, sequel_id: id, follows_sequel })
+        let damage = request.skip_damaged.then(Damage::default);
+        let judge = Judge { run, charge: RequestUnits(0.0), damage, abandoned, prescan: None };
+        Ok(Self { feeder, judge, plan, deadline, ahead: None, sees_all, sequel_id: id, follows_sequel })
     }
 
     /// Reads and judges on one thread. It leaves a batch read ahead if the scan has proved to be a long one.
@@ -192,14 +237,38 @@ impl Scan {
             return Ok((Progress::Done { exhausted: false }, self));
         }
         for _ in 0..BATCHES_PER_TRIP {
+            self.begin_or_end_prescan(now)?;
             let batch = self.ahead.take().map_or_else(|| self.feeder.next(), Ok)?;
             match self.judge.take(batch, now)? {
                 Progress::More => {}
                 progress => return Ok((progress, self)),
             }
         }
-        self.ahead = self.sees_all.then(|| self.feeder.next()).transpose()?;
+        self.ahead = (self.sees_all || self.judge.prescan.is_some()).then(|| self.feeder.next()).transpose()?;
         Ok((Progress::More, self))
+    }
+
+    /// Either way the run goes on after the last item that it has had.
+    fn begin_or_end_prescan(&mut self, now: Timestamp) -> Result<()> {
+        let (Feeder { view, candidates, .. }, Judge { run, damage, prescan, .. }) = (&self.feeder, &mut self.judge);
+        let next = if let Some(ended) = prescan.take_if(|prescan| prescan.is_over()) {
+            Candidates::new(view, &self.plan, run, Some(ended.list.finish()))?
+        } else if may_prescan(&self.plan, run)
+            && prescan.is_none()
+            && candidates.list.is_none()
+            // The run has not had the damaged items, so they could be counted again.
+            && damage.as_ref().is_none_or(|damage| damage.count == 0)
+            && Prescan::is_worthwhile(view, run, candidates.scanned())
+        {
+            let time_left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            *prescan = Some(Prescan::new(view, run, now, time_left));
+            Candidates::in_disk_order(view)
+        } else {
+            return Ok(());
+        };
+        self.feeder.change_to(next);
+        self.ahead = None;
+        Ok(())
     }
 
     fn finish(self, exhausted: bool, sequels: &Sequels) -> Result<QueryPage> {
@@ -208,11 +277,16 @@ impl Scan {
             charge = RequestUnits::LOOKUP;
             self.feeder.view.first().spend(charge)?;
         }
-        let mut sequel = run.take_sequel().filter(|_| exhausted);
+        let (streams, sorted) = (run.streams(), run.take_sequel().filter(|_| exhausted).map(Arc::new));
         let page = run.finish(exhausted)?;
+        let mut sequel = if streams { self.feeder.candidates.list.filter(|_| page.resume.is_some()) } else { sorted };
         // A sequel whose remaining items have all gone would give the same empty page for ever.
         let is_still_good = self.follows_sequel && page.resume.is_some() && !page.rows.is_empty();
         self.sequel_id.filter(|_| !is_still_good).into_iter().for_each(|id| sequels.set(id, sequel.take()));
         Ok(QueryPage { damage: damage.unwrap_or_default(), rows: page.rows, resume: page.resume, charge })
     }
+}
+
+fn may_prescan(plan: &Plan, run: &Run) -> bool {
+    plan.scans_container() && run.streams() && run.reads_body()
 }

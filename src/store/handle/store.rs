@@ -221,8 +221,18 @@ impl Store {
 
     pub(super) async fn long_view(&self, name: &Name, scope: Scope, slots: &Slots) -> Result<LongView> {
         let slot = slots.take(Holder::Container(name.clone())).await?;
-        let view = self.read_exactly(name, scope, |view| Ok((!view.needs_barrier()).then_some(view))).await?;
+        let view = match self.view_at_once(name, &scope)? {
+            Some(view) if !view.needs_barrier() => view,
+            _ => self.read_exactly(name, scope, |view| Ok((!view.needs_barrier()).then_some(view))).await?,
+        };
         Ok(LongView { view, slot })
+    }
+
+    /// Storage that no other node shares has its shards in memory, so taking a view there needs no thread.
+    /// Reading through that view does.
+    pub(super) fn view_at_once(&self, name: &Name, scope: &Scope) -> Result<Option<View>> {
+        let reader = &self.inner.reader;
+        (!reader.storage.traits().shared).then(|| reader.view(name, scope)).transpose()
     }
 
     /// Runs one exact read of an expiry index, of any length.

@@ -79,9 +79,9 @@ async fn a_page_costs_the_rows_that_it_returns() {
         ("WHERE STARTSWITH(c.kind, 'k3')", r#"index "kind": 1 range"#, 10.0),
         ("WHERE ARRAY_CONTAINS(c.tags, 't9')", r#"index "tags": 1 value"#, 6.0),
         ("ORDER BY c.total", r#"index "total": 1 range, in order"#, 11.0),
-        ("ORDER BY c.total DESC", r#"index "total": 1 range, in order"#, 22.0),
-        ("WHERE c.kind = 'k1' ORDER BY c.total DESC", r#"index "kind": 1 range, in order"#, 22.0),
-        ("ORDER BY c.kind DESC, c.total DESC", r#"index "kind": 1 range, in order"#, 22.0),
+        ("ORDER BY c.total DESC", r#"index "total": 1 range, in order"#, 19.0),
+        ("WHERE c.kind = 'k1' ORDER BY c.total DESC", r#"index "kind": 1 range, in order"#, 19.0),
+        ("ORDER BY c.kind DESC, c.total DESC", r#"index "kind": 1 range, in order"#, 19.0),
         ("WHERE c.user IN (1, 2)", "scan of 2 partitions", 10.0),
         ("WHERE c.user = 1 AND c.id IN ('1', '51', '2')", "lookup of 3 keys", 2.0),
     ] {

@@ -24,6 +24,7 @@ mod plans;
 mod pushes;
 mod queries;
 mod request_units;
+mod scans;
 mod seek;
 mod shards;
 mod subscriptions;

@@ -138,7 +138,7 @@ async fn a_scan_goes_into_debt_for_one_item_only() {
     // A count cannot end its page early, so it waits for the budget as it goes.
     node.advance(1000);
     let client = Client::clone(&node);
-    let count = tokio::spawn(async move { query(&client, "SELECT VALUE COUNT(1) FROM c").await });
+    let count = tokio::spawn(async move { query(&client, "SELECT VALUE COUNT(c.id) FROM c").await });
     for (spent, wait) in [(5750.0, 500), (5950.0, 1000)] {
         eventually("the count to pay", async || (node.stats().await.user_request_units >= Some(spent)).then_some(()))
             .await;
@@ -161,7 +161,7 @@ async fn isolated_counts_that_wait_for_their_budgets_keep_no_one_else_out() {
         let update =
             UpdateContainerRequest { container: client.name(), request_units_per_second, ..Default::default() };
         client.admin().update_container(update).await.unwrap();
-        counts.spawn(async move { query(&client, "SELECT VALUE COUNT(1) FROM c").await });
+        counts.spawn(async move { query(&client, "SELECT VALUE COUNT(c.id) FROM c").await });
     }
     for _ in 0..5 {
         refused(counts.join_next().await.unwrap().unwrap(), Code::ResourceExhausted, "THROTTLED");

@@ -1,0 +1,123 @@
+//! Candidates that were found in some other order, and then sorted into the order of a scan.
+//!
+//! That takes reading them all, so the list is kept as a [`Sequel`], and later pages read only their own items. An item
+//! that matched then and lasts comes once. One that has come to match since may be missed, as it is by a scan that
+//! has passed its key.
+
+use std::sync::Arc;
+
+use super::{deadlines::Deadlines, entries::take_first};
+use crate::{
+    model::{Header, Index, ItemKey, Result, prefixed},
+    query::{Access, Run, Sequel, entry},
+    store::view::View,
+};
+
+/// Reading and sorting this many entries costs about as much as judging one item.
+const ENTRIES_PER_ITEM: u64 = 16;
+const GATHERED_CHUNK: usize = 4096;
+
+/// Where a key stands in a scan: its shard, and then its rank.
+fn place(part: usize, rank: &ItemKey) -> Vec<u8> {
+    [&[part as u8], rank.as_bytes()].concat()
+}
+
+/// The place up to which a query has had its items, if it streams and has had any.
+pub fn place_reached(view: &View, run: &Run) -> Option<Vec<u8>> {
+    let key = run.position().filter(|_| run.streams())?;
+    Some(place(view.part_of(key).unwrap_or(0), &view.snapshot.rank(&ItemKey::from_bytes(key))))
+}
+
+/// A list that is being made.
+pub struct KeyList {
+    sequel: Sequel,
+    after: Option<Vec<u8>>,
+    /// How many more keys it may be offered before a scan would be cheaper. `None` once it has been given up.
+    room: Option<u64>,
+}
+
+impl KeyList {
+    pub fn new(view: &View, run: &Run, most: u64) -> Self {
+        let after = place_reached(view, run);
+        Self { sequel: Sequel::after(after.as_deref()), after, room: Some(most) }
+    }
+
+    /// Lists the keys of a plan that has a range.
+    pub fn of_range(view: &View, access: &Access, run: &Run) -> Result<Self> {
+        // A page that streams costs a scan less, the more items match.
+        let most = match run.streams() {
+            true => (ENTRIES_PER_ITEM * view.item_count()).saturating_mul(run.demand() as u64).isqrt(),
+            false => view.item_count() / 3,
+        };
+        let mut list = Self::new(view, run, most.max(GATHERED_CHUNK as u64));
+        for part in list.after.as_ref().map_or(0, |after| after[0].into())..view.parts.len() {
+            let push = |list: &mut Self, key: &ItemKey| list.push(part, &view.snapshot.rank(key), key);
+            if let Access::Index(index) = access {
+                for mut range in index.ranges.iter().cloned().chain([prefixed(entry::damaged_value(index.id))]) {
+                    while !list.is_abandoned() && !range.is_empty() {
+                        let found = take_first(&*view.snapshot, &view.parts[part].shard, &mut range, GATHERED_CHUNK)?;
+                        found.iter().for_each(|entry| push(&mut list, &entry.key));
+                    }
+                }
+            } else if let Access::Deadlines { range, .. } = access {
+                for mut stream in Index::ALL.into_iter().filter_map(|index| Deadlines::within(view, part, index, range))
+                {
+                    let mut has_more = true;
+                    while !list.is_abandoned() && has_more {
+                        let (headers, bound) = stream.next(view, GATHERED_CHUNK)?;
+                        headers.iter().for_each(|header| push(&mut list, &header.key));
+                        has_more = bound.is_some();
+                    }
+                }
+            }
+        }
+        Ok(list)
+    }
+
+    /// Whether the query has had this item already.
+    pub fn has_passed(&self, part: usize, rank: &ItemKey) -> bool {
+        let after = self.after.as_ref().and_then(|after| after.split_first());
+        after.is_some_and(|(first, rest)| (part, rank.as_bytes()) <= (usize::from(*first), rest))
+    }
+
+    pub fn push(&mut self, part: usize, rank: &ItemKey, key: &ItemKey) {
+        if !self.has_passed(part, rank) {
+            self.sequel.push(&place(part, rank), key.as_bytes());
+        }
+        self.room = self.room.and_then(|room| room.checked_sub(1)).filter(|_| self.sequel.ceiling.is_none());
+    }
+
+    pub fn abandon(&mut self) {
+        self.room = None;
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.room.is_none()
+    }
+
+    /// One that was given up is kept too, so that later pages do not try again.
+    pub fn finish(self) -> Arc<Sequel> {
+        Arc::new(if self.is_abandoned() { Sequel::abandoned() } else { self.sequel.sorted() })
+    }
+}
+
+/// Reads a list that is whole.
+pub struct Listed {
+    pub list: Arc<Sequel>,
+    pub after: Option<Vec<u8>>,
+}
+
+impl Listed {
+    /// Up to `limit` items of one shard, or `None` after the last.
+    pub fn next(&mut self, view: &View, limit: usize) -> Result<Option<(usize, Vec<Header>)>> {
+        let mut rows: Vec<_> = self.list.rows_after(self.after.as_deref().unwrap_or_default()).take(limit).collect();
+        let Some(&(first, key)) = rows.first() else { return Ok(None) };
+        rows.retain(|(place, _)| place[0] == first[0]);
+        // An item has an entry for each element of an array.
+        rows.dedup();
+        self.after = rows.last().map(|(place, _)| place.to_vec());
+        let Some(part) = view.part_of(key) else { return Ok(Some((0, Vec::new()))) };
+        let keys: Vec<_> = rows.iter().map(|(_, key)| ItemKey::from_bytes(key)).collect();
+        Ok(Some((part, view.snapshot.headers(&view.parts[part].shard, &keys)?.into_iter().flatten().collect())))
+    }
+}
