@@ -41,6 +41,9 @@ pub fn compact(text: &str) -> Result<String, InvalidJson> {
 /// that each `\u` escape is a whole character, because the parser checks neither in a value that it
 /// skips.
 pub(super) fn compact_well_formed(text: &str) -> Result<String, InvalidJson> {
+    if is_plainly_compact(text.as_bytes()) {
+        return Ok(text.to_owned());
+    }
     let mut output = String::with_capacity(text.len());
     let (mut copied, mut offset, mut depth) = (0, 0, 0_usize);
     while let Some(byte) = text.as_bytes().get(offset) {
@@ -68,6 +71,33 @@ pub(super) fn compact_well_formed(text: &str) -> Result<String, InvalidJson> {
     }
     output.push_str(&text[copied..]);
     Ok(output)
+}
+
+/// True only of well-formed text that compacting would neither change nor refuse, as most items are. It does not
+/// follow the strings, so the compiler can vectorize it: a space outside them lies at an end, or next to punctuation.
+fn is_plainly_compact(text: &[u8]) -> bool {
+    // Setting the bit 0x20 turns a square bracket into a brace.
+    let opens = |byte: u8| byte | 0x20 == b'{';
+    let is_punctuation = |byte: u8| opens(byte) | (byte | 0x20 == b'}') | (byte == b',') | (byte == b':');
+    let is_doubtful = |one: u8, next: u8| {
+        (one < b' ')
+            | (one == b'\\') & (next == b'u')
+            | (one == b' ') & is_punctuation(next)
+            | is_punctuation(one) & (next == b' ')
+    };
+    if !matches!(text, [first, .., last] if *first > b' ' && *last > b' ') {
+        return false;
+    }
+    let mut opened = 0;
+    // The count of one block fits in a byte.
+    text.chunks(128).zip(text[1..].chunks(128)).all(|(ones, nexts)| {
+        let add = |(doubts, count): (u8, u8), (&one, &next)| {
+            (doubts | u8::from(is_doubtful(one, next)), count.wrapping_add(opens(one).into()))
+        };
+        let (doubts, count) = ones.iter().zip(nexts).fold((0, 0), add);
+        opened += usize::from(count);
+        doubts == 0 && opened <= MAX_DEPTH
+    })
 }
 
 /// From an offset just after a string's opening quote, returns the offset just after its closing
@@ -382,6 +412,18 @@ mod tests {
         let text = " { \"a b\" : [ 1.0 , 1E5, 1e999, \"\\u00e9 é\\\\\" ] }\n";
         let expected = r#"{"a b":[1.0,1E5,1e999,"\u00e9 é\\"]}"#;
         assert_eq!(compact(text).as_deref(), Ok(expected));
+    }
+
+    #[test]
+    fn white_space_goes_wherever_it_is() {
+        let long = quote(&"a b".repeat(40));
+        let tokens = ["{", &long, ":", "[", "1", ",", r#""x""#, ",", "{", "}", "]", ",", &long, ":", "null", "}"];
+        assert!(is_plainly_compact(tokens.concat().as_bytes()));
+        for (place, space) in (0..=tokens.len()).flat_map(|place| [" ", "  ", "\t", "\r\n"].map(|space| (place, space)))
+        {
+            let text = [&tokens[..place], &[space], &tokens[place..]].concat().concat();
+            assert_eq!(compact(&text), Ok(tokens.concat()), "{text}");
+        }
     }
 
     #[test]
