@@ -110,12 +110,12 @@ impl Backup {
             let kept = entry.kept_body().filter(|_| shard.state.feed.has_logged(entry))?;
             Some(Header { body_revision: kept.body_revision, bytes: kept.bytes, ..entry.item.clone() })
         };
-        let entries = match shard.may_have_feed_entries() {
+        let mut entries = match shard.may_have_feed_entries() {
             true => self.snapshot.feed(shard, after + 1..Revision::MAX, FRAME_RECORDS)?,
             false => Vec::new(),
         };
-        let entries =
-            cut(entries, |entry| kept(entry).map_or(entry.item.key.as_bytes().len(), |kept| kept.reply_bytes()));
+        let bytes = |entry: &FeedEntry| kept(entry).map_or(entry.item.key.as_bytes().len(), |kept| kept.reply_bytes());
+        entries.truncate(cut(&entries, FRAME_BYTES, bytes).0);
         let Some(last) = entries.last().map(|entry| entry.number) else {
             return Ok((None, Stage::Items(None)));
         };
