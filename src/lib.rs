@@ -28,13 +28,14 @@
 //! # }
 //! ```
 
-// Imports point one way: cli, server, console, grpc, service, push, check, store, migrate, storage. All may use the rest.
+// Imports point one way: cli, server, console, cosmos, grpc, service, push, check, store, migrate, storage. All may use the rest.
 mod access;
 mod check;
 #[doc(hidden)]
 pub mod cli;
 mod clock;
 mod console;
+mod cosmos;
 mod grpc;
 mod migrate;
 mod model;

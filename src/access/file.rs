@@ -1,6 +1,7 @@
 //! The tokens file: one JSON object to a line, which holds a token's hash and never the token.
 //!
-//! A token is 256 random bits, so a fast hash with no salt is enough.
+//! A token is 256 random bits, so a fast hash with no salt is enough. A line for a Cosmos DB key holds the key itself,
+//! since a signature cannot be checked without it.
 
 use std::{
     fmt::Display,
@@ -15,7 +16,10 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Role;
+use super::{
+    Role,
+    keys::{Key, PUBLISHED_KEY},
+};
 use crate::model::{Error, Name, Reason, Result, quote};
 
 /// A misspelt `containers` must not give a token every container, hence no unknown fields.
@@ -23,7 +27,11 @@ use crate::model::{Error, Name, Reason, Result, quote};
 #[serde(deny_unknown_fields)]
 pub struct Entry {
     pub name: String,
+    /// Of a bearer token. It has either this or a `key`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub sha256: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
     pub roles: Vec<Role>,
     /// `None` allows every container.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -31,6 +39,28 @@ pub struct Entry {
     /// By the machine's clock, which a test clock does not move. `None` is never.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "rfc3339")]
     pub expire_time: Option<SystemTime>,
+}
+
+impl Entry {
+    /// What no other entry has.
+    pub(super) fn identity(&self) -> &str {
+        self.key.as_ref().unwrap_or(&self.sha256)
+    }
+
+    fn has_one_secret(&self) -> bool {
+        match &self.key {
+            Some(key) => self.sha256.is_empty() && Key::parse(key).is_some(),
+            None => hex::decode(&self.sha256).is_ok_and(|hash| hash.len() == 32),
+        }
+    }
+
+    /// A line that is only a key, as Cosmos DB's portal shows one. Like an account's key, it may do anything.
+    fn of_bare_key(number: usize, line: &str) -> Option<Self> {
+        // A hash that was pasted by mistake is base64 too, but has no padding.
+        let key = Some(line.trim()).filter(|key| key.ends_with('='))?.to_owned();
+        let (name, roles) = (format!("line {number}"), vec![Role::Read, Role::Write, Role::Subscribe, Role::Admin]);
+        Some(Self { name, sha256: String::new(), key: Some(key), roles, containers: None, expire_time: None })
+    }
 }
 
 mod rfc3339 {
@@ -67,10 +97,11 @@ impl TokenFile {
         }
     }
 
-    /// Adds a token, making the file if need be, and returns the token's secret.
+    /// Adds a token or a Cosmos DB key, making the file if need be, and returns its secret.
     pub fn create(
         &self,
         name: &str,
+        is_key: bool,
         roles: Vec<Role>,
         containers: Option<Vec<String>>,
         expire_time: Option<SystemTime>,
@@ -78,7 +109,8 @@ impl TokenFile {
         Name::new("name", name)?;
         containers.iter().flatten().try_for_each(|container| Name::container(container).map(drop))?;
         let token = format!("lapse_{}", BASE64_URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>()));
-        let entry = Entry { name: name.to_owned(), sha256: hash(&token), roles, containers, expire_time };
+        let (sha256, key) = if is_key { (String::new(), Some(Key::generate())) } else { (hash(&token), None) };
+        let entry = Entry { name: name.to_owned(), sha256, key, roles, containers, expire_time };
         File::options().append(true).create(true).mode(0o600).open(&self.0).map_err(|error| self.unusable(error))?;
         self.edit(|lines| {
             if lines.iter().any(|(_, held)| held.as_deref() == Some(name)) {
@@ -88,7 +120,7 @@ impl TokenFile {
             lines.push((serde_json::to_string(&entry).map_err(|error| self.unusable(error))?, None));
             Ok(())
         })?;
-        Ok(token)
+        Ok(entry.key.unwrap_or(token))
     }
 
     pub fn revoke(&self, name: &str) -> Result<()> {
@@ -106,11 +138,16 @@ impl TokenFile {
     fn lines(&self, bytes: &[u8]) -> Vec<(String, Option<Result<Entry>>)> {
         let entry = |number: usize, line: &str| {
             // The parser's own message would repeat the text, which may be a token pasted by mistake.
-            let entry = serde_json::from_str::<Entry>(line).ok();
-            let entry = entry.filter(|entry| hex::decode(&entry.sha256).is_ok_and(|hash| hash.len() == 32));
+            let entry = serde_json::from_str::<Entry>(line).ok().or_else(|| Entry::of_bare_key(number, line));
+            let entry = entry.filter(Entry::has_one_secret);
+            if entry.as_ref().is_some_and(|entry| entry.identity() == PUBLISHED_KEY) {
+                return Err(
+                    self.unusable(format!("line {number} has the emulator's published key, which is no secret"))
+                );
+            }
             entry.map(|entry| Entry { sha256: entry.sha256.to_lowercase(), ..entry }).ok_or_else(|| {
                 self.unusable(format!(
-                    "line {number} must be a JSON object with name, sha256, roles (of read, write, subscribe, admin, \
+                    "line {number} must be a JSON object with name, sha256 or a base64 key of at least 32 bytes, roles (of read, write, subscribe, admin, \
                      backup and monitor), optionally containers and expire_time (in RFC 3339), and nothing else"
                 ))
             })

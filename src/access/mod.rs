@@ -1,6 +1,8 @@
-//! Who may do what: bearer tokens, their roles, and the containers that they are limited to.
+//! Who may do what: bearer tokens and Cosmos DB keys, their roles, and the containers that they are limited to.
 
 mod file;
+mod host;
+mod keys;
 mod role;
 
 use std::{
@@ -13,8 +15,10 @@ use std::{
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 
+use self::keys::{Key, PUBLISHED_KEY, wrong_signature};
 pub use self::{
     file::{Entry, TokenFile},
+    host::check_host,
     role::Role,
 };
 use crate::model::{Error, Name, Reason, Result, Timestamp, quote};
@@ -29,10 +33,15 @@ pub struct Caller(Option<Arc<Grant>>);
 
 struct Grant {
     entry: Entry,
+    key: Option<Key>,
     revoked: CancellationToken,
 }
 
 impl Grant {
+    fn new(entry: Entry) -> Arc<Self> {
+        Arc::new(Self { key: entry.key.as_deref().and_then(Key::parse), entry, revoked: CancellationToken::new() })
+    }
+
     /// How long the token is still valid, if it expires at all. It fails once it has.
     fn time_left(&self) -> Result<Option<Duration>> {
         let Some(end) = self.entry.expire_time else { return Ok(None) };
@@ -59,11 +68,12 @@ impl Caller {
         let entry = Entry {
             name: "(no token)".to_owned(),
             sha256: String::new(),
+            key: None,
             roles: Vec::new(),
             containers: Some(Vec::new()),
             expire_time: None,
         };
-        Self(Some(Arc::new(Grant { entry, revoked: CancellationToken::new() })))
+        Self(Some(Grant::new(entry)))
     }
 
     /// For the log.
@@ -141,8 +151,14 @@ impl Tokens {
             return Err(Error::new(Reason::InvalidConfiguration, message));
         }
         let roles = <Role as clap::ValueEnum>::value_variants().to_vec();
-        let entry =
-            Entry { name: "test".to_owned(), sha256: file::hash(token), roles, containers: None, expire_time: None };
+        let entry = Entry {
+            name: "test".to_owned(),
+            sha256: file::hash(token),
+            key: None,
+            roles,
+            containers: None,
+            expire_time: None,
+        };
         Ok(Self::new(None, vec![entry]))
     }
 
@@ -163,7 +179,7 @@ impl Tokens {
             let message = "this server needs a token; send the header `authorization: Bearer TOKEN`";
             return Err(Error::new(Reason::TokenMissing, message));
         };
-        let grant = loaded.grants.read().get(&file::hash(token.trim())).cloned();
+        let grant = loaded.grants.read().get(&file::hash(token.trim())).filter(|grant| grant.key.is_none()).cloned();
         let grant =
             grant.ok_or_else(|| Error::new(Reason::TokenInvalid, "the token is unknown or has been revoked"))?;
         grant.time_left()?;
@@ -187,6 +203,36 @@ impl Tokens {
     }
 }
 
+/// What a Cosmos DB client may sign with.
+pub enum Keys {
+    /// The emulator's, which may do anything.
+    Published(Key),
+    /// Those in a file of tokens.
+    Listed(Tokens),
+}
+
+impl Keys {
+    pub fn published() -> Result<Self> {
+        Key::parse(PUBLISHED_KEY).map(Self::Published).ok_or_else(|| Error::internal("the published key is no key"))
+    }
+
+    pub fn are_secret(&self) -> bool {
+        matches!(self, Self::Listed(_))
+    }
+
+    pub fn authenticate(&self, text: &[u8], signature: &[u8]) -> Result<Caller> {
+        let has_signed = |key: &Key| key.has_signed(text, signature);
+        let grant = match self {
+            Self::Published(key) => return has_signed(key).then_some(Caller(None)).ok_or_else(wrong_signature),
+            Self::Listed(Tokens(loaded)) => loaded.as_ref().and_then(|loaded| {
+                loaded.grants.read().values().find(|grant| grant.key.as_ref().is_some_and(has_signed)).cloned()
+            }),
+        };
+        let grant = grant.ok_or_else(wrong_signature)?;
+        grant.time_left().map(|_| Caller(Some(grant)))
+    }
+}
+
 impl Loaded {
     /// Returns how many tokens it added, and how many it revoked.
     fn replace(&self, entries: Vec<Entry>) -> (usize, usize) {
@@ -194,14 +240,14 @@ impl Loaded {
         let mut old = std::mem::take(&mut *grants);
         let mut added = 0;
         for entry in entries {
-            let grant = match old.get(&entry.sha256).filter(|grant| grant.entry == entry).cloned() {
-                Some(unchanged) => old.remove(&entry.sha256).unwrap_or(unchanged),
+            let grant = match old.get(entry.identity()).filter(|grant| grant.entry == entry).cloned() {
+                Some(unchanged) => old.remove(entry.identity()).unwrap_or(unchanged),
                 None => {
                     added += 1;
-                    Arc::new(Grant { entry, revoked: CancellationToken::new() })
+                    Grant::new(entry)
                 }
             };
-            if let Some(repeated) = grants.insert(grant.entry.sha256.clone(), grant) {
+            if let Some(repeated) = grants.insert(grant.entry.identity().to_owned(), grant) {
                 repeated.revoked.cancel();
             }
         }

@@ -97,7 +97,7 @@ impl Tally {
 
     fn matches(&self, header: &Header, body: &Body) -> bool {
         // Without the settings, it is not known where the partition key is.
-        let parse = || Document::parse(body.text()?, &self.stated.settings.schema);
+        let parse = || Document::parse_leniently(body.text()?, &self.stated.settings.schema);
         let agrees =
             |found: Document| (&found.key, found.ttl, found.expire_at) == (&header.key, header.ttl, header.expire_at);
         body.0.len() == header.bytes as usize && (self.lost.settings || parse().is_ok_and(agrees))

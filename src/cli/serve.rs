@@ -55,6 +55,14 @@ pub struct Arguments {
     #[arg(long, env = "LAPSEDB_HTTP_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8051", value_parser = address_or_off)]
     http_listen: AddressOrOff,
 
+    /// Serve Cosmos DB's REST protocol here, for its SDKs [default: off]
+    #[arg(long, env = "LAPSEDB_COSMOS_LISTEN", value_name = "ADDRESS", value_parser = address)]
+    cosmos_listen: Option<SocketAddr>,
+
+    /// The keys that those SDKs may sign with, reloaded like --tokens [default: the emulator's key, on loopback]
+    #[arg(long, env = "LAPSEDB_COSMOS_KEY_FILE", value_name = "FILE", requires = "cosmos_listen")]
+    cosmos_key_file: Option<PathBuf>,
+
     #[command(flatten)]
     location: Location,
 
@@ -159,6 +167,7 @@ fn config(arguments: Arguments) -> Result<Config> {
     };
     (config.listen, config.admin_listen, config.http_listen) =
         (arguments.listen, arguments.admin_listen, arguments.http_listen);
+    (config.cosmos_listen, config.cosmos_keys) = (arguments.cosmos_listen, arguments.cosmos_key_file);
     config.tls = tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key, client_authority });
     (config.tokens, config.plaintext) = (arguments.tokens, arguments.plaintext);
     config.test_token = arguments.test_token;
@@ -186,7 +195,7 @@ async fn serve(config: Config) -> Result<()> {
         () = &mut stop => return Ok(()),
     };
     let shown = |address: Option<SocketAddr>| address.map(tracing::field::display);
-    tracing::info!(grpc = %server.address(), admin = shown(server.admin_address()), http = shown(server.http_address()), "serving");
+    tracing::info!(grpc = %server.address(), admin = shown(server.admin_address()), http = shown(server.http_address()), cosmos = shown(server.cosmos_address()), "serving");
 
     let outcome = loop {
         tokio::select! {

@@ -30,6 +30,9 @@ pub enum Command {
         /// How long it is valid, such as 12h or 90d [default: until it is revoked]
         #[arg(long, value_name = "DURATION", value_parser = lifetime)]
         expires_in: Option<Duration>,
+        /// Make a key for Cosmos DB's SDKs, for `serve --cosmos-key-file`. The file holds the key itself
+        #[arg(long, requires = "roles")]
+        cosmos: bool,
     },
     /// List the tokens, without their secrets
     List(File),
@@ -58,10 +61,10 @@ fn lifetime(text: &str) -> Result<Duration> {
 impl Command {
     pub fn run(self, output: Output) -> Result<()> {
         match self {
-            Self::Create { name, file, roles, containers, expires_in } => {
+            Self::Create { name, file, roles, containers, expires_in, cosmos } => {
                 let is_for_metrics = roles.is_empty();
                 let expire_time = expires_in.map(|lifetime| SystemTime::now() + lifetime);
-                output::lines([TokenFile(file.tokens).create(&name, roles, containers, expire_time)?])?;
+                output::lines([TokenFile(file.tokens).create(&name, cosmos, roles, containers, expire_time)?])?;
                 if is_for_metrics {
                     output::note("this token has no --role, so it can only read /metrics");
                 }
@@ -80,6 +83,7 @@ impl Show for Entry {
     fn json(&self) -> String {
         Object::default()
             .with("name", &self.name)
+            .with("cosmos_key", self.key.is_some())
             .with("roles", &self.roles)
             .with("containers", &self.containers)
             .with("expire_time", output::time(self.expire_time.map(Into::into)))
@@ -90,7 +94,7 @@ impl Show for Entry {
         let roles: Vec<_> = self.roles.iter().map(Role::to_string).collect();
         let has_expired = self.expire_time.is_some_and(|time| time < SystemTime::now());
         vec![
-            ("name", self.name.clone()),
+            ("name", if self.key.is_some() { format!("{} (Cosmos DB key)", self.name) } else { self.name.clone() }),
             ("roles", if roles.is_empty() { "(metrics only)".into() } else { roles.join(", ") }),
             ("containers", self.containers.as_ref().map_or_else(|| "(all)".into(), |names| names.join(", "))),
             ("expires", if has_expired { "expired".into() } else { output::until(self.expire_time.map(Into::into)) }),

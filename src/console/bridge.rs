@@ -3,11 +3,11 @@
 //! The descriptors drive the translation, so no method is named here. A stream of replies comes
 //! back as one JSON object to a line: `{"result": ...}`, and `{"error": ...}` last if it fails.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
 use axum::{
     Extension,
-    body::{Body, HttpBody},
+    body::Body,
     extract::{Path, Request, State},
     response::{IntoResponse, Response},
 };
@@ -21,14 +21,13 @@ use super::failure::Failure;
 use crate::{
     grpc::{MOST_ELEMENTS, Method, PREFIX_BYTES, Planes, Requests},
     model::{Error, Reason, Result},
-    service::{Call, Connection, Origin, Reply, Service},
+    service::{Call, Connection, Credentials, Origin, Reply, Service},
 };
 
 /// Room for the API's 4 MiB, with the escapes that JSON adds.
 const BODY_BYTES: usize = 8 << 20;
 /// Each of the API's elements is an object with a few members.
 const MOST_VALUES: usize = 4 * MOST_ELEMENTS;
-const ARRIVAL_TIME: Duration = Duration::from_secs(60);
 
 pub async fn call(
     State((service, planes)): State<(Service, Planes)>,
@@ -39,7 +38,8 @@ pub async fn call(
     let (parts, body) = request.into_parts();
     require_json(&parts.headers)?;
     let method = Method::find(&format!("/{service_name}/{method_name}"), planes)?;
-    let origin = Origin { method: method.name, headers: Some(&parts.headers), connection, timeout: None };
+    let origin =
+        Origin { method: method.name, credentials: Credentials::Bearer(&parts.headers), connection, timeout: None };
     let answer = async |call: Call| {
         let request = read(&call, body, method.descriptor.input()).await?;
         method
@@ -71,26 +71,7 @@ fn require_json(headers: &HeaderMap) -> Result<()> {
 
 /// Reads a body of JSON, and returns the encoded message.
 async fn read(call: &Call, body: Body, input: MessageDescriptor) -> Result<Bytes> {
-    let unread = |why: &dyn std::fmt::Display| {
-        let message = format!("the body must be at most 8 MiB, and arrive within a minute: {why}");
-        Error::new(Reason::UnreadableBody, message)
-    };
-    let bytes = body.size_hint().upper().unwrap_or(BODY_BYTES as u64);
-    if bytes > BODY_BYTES as u64 {
-        return Err(unread(&format_args!("it has {bytes} bytes")));
-    }
-    let (mut arrival, mut pieces, mut text) = (call.arrival(), body.into_data_stream(), Vec::new());
-    let receive = async {
-        while let Some(piece) = pieces.next().await {
-            text.extend_from_slice(&piece.map_err(|error| unread(&error))?);
-            if text.len() > BODY_BYTES {
-                return Err(unread(&"it is longer"));
-            }
-            arrival.count(text.len())?;
-        }
-        Ok(())
-    };
-    tokio::time::timeout(ARRIVAL_TIME, receive).await.map_err(|error| unread(&error))??;
+    let text = call.receive(body, BODY_BYTES).await?;
     if count_values(&text) > MOST_VALUES {
         return Err(Error::new(
             Reason::RequestTooLarge,

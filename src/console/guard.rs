@@ -1,23 +1,14 @@
-//! Keeps other sites' pages from reading or changing anything through a visitor's browser.
-//!
-//! Such a page can send requests here, but they carry its `Origin`. It can also point its own name
-//! at this address, which makes the origins equal; then the `Host` gives it away. A server with
-//! tokens may go by any name, since a page under another name cannot reach the console's token.
-
-use std::net::IpAddr;
+//! What every request of the console passes: the check of its `Host` and `Origin`, and the browser's own limits.
 
 use axum::{
     extract::{Request, State},
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use http::{HeaderValue, header, uri::Authority};
+use http::HeaderValue;
 
 use super::failure::Failure;
-use crate::{
-    model::{Error, Reason, Result},
-    service::Service,
-};
+use crate::{access::check_host, service::Service};
 
 /// With no trusted type to be had, the browser itself refuses to turn any text into markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
@@ -34,7 +25,7 @@ const HEADERS: [(&str, &str); 6] = [
 ];
 
 pub async fn guard(State(service): State<Service>, request: Request, next: Next) -> Response {
-    let mut response = match check(&request, service.tokens().are_required()) {
+    let mut response = match check_host(request.uri(), request.headers(), service.tokens().are_required()) {
         Ok(()) => next.run(request).await,
         Err(error) => Failure::from(error).into_response(),
     };
@@ -42,36 +33,4 @@ pub async fn guard(State(service): State<Service>, request: Request, next: Next)
         response.headers_mut().insert(name, HeaderValue::from_static(value));
     }
     response
-}
-
-fn check(request: &Request, has_tokens: bool) -> Result<()> {
-    let values = |name| request.headers().get_all(name).iter().map(|value| value.to_str().unwrap_or_default());
-    // HTTP/2 names the host in the URI, HTTP/1 in a header, and a request may do both.
-    let hosts: Vec<_> =
-        request.uri().authority().map(Authority::as_str).into_iter().chain(values(header::HOST)).collect();
-    let all_hosts = |test: &dyn Fn(&str) -> bool| !hosts.is_empty() && hosts.iter().all(|host| test(host));
-
-    if !has_tokens && !all_hosts(&is_loopback) {
-        let message = "a server without --tokens answers only as localhost or a loopback address, such as 127.0.0.1";
-        return Err(Error::new(Reason::ForeignHost, message));
-    }
-    // Either scheme, since a proxy may provide the TLS.
-    let is_own = |origin: &str| {
-        let authority = origin.strip_prefix("http://").or_else(|| origin.strip_prefix("https://"));
-        authority.is_some_and(|authority| all_hosts(&|host| host.eq_ignore_ascii_case(authority)))
-    };
-    if !values(header::ORIGIN).all(is_own) {
-        let message =
-            "the request's Origin is not this server; a proxy in front must pass the Host header on unchanged";
-        return Err(Error::new(Reason::ForeignOrigin, message));
-    }
-    Ok(())
-}
-
-fn is_loopback(authority: &str) -> bool {
-    authority.parse::<Authority>().is_ok_and(|authority| {
-        let address = authority.host().trim_matches(['[', ']']).parse::<IpAddr>();
-        authority.host().eq_ignore_ascii_case("localhost")
-            || address.is_ok_and(|address| address.to_canonical().is_loopback())
-    })
 }

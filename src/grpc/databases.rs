@@ -7,7 +7,7 @@ use crate::{
 };
 
 pub async fn create(call: Call, request: CreateDatabaseRequest) -> Result<CreateDatabaseResponse> {
-    let created = call.database_admin(&request.database)?.create(None).await?;
+    let created = call.database_admin(&request.database)?.create(Default::default()).await?;
     Ok(CreateDatabaseResponse { database: Some(Database { name: created.name.to_string() }) })
 }
 

@@ -79,7 +79,7 @@ pub fn read_operation(operation: proto::Operation, batch: Option<&PartitionKey>)
         return_item,
         allow_missing,
     };
-    Ok(WriteRequest { write, condition, parameters: read_parameters(parameters), options })
+    Ok(WriteRequest { write, condition, parameters: read_parameters(parameters), options, addressed: None })
 }
 
 pub fn read_parameters(parameters: Vec<proto::QueryParameter>) -> Vec<(String, String)> {

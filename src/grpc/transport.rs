@@ -19,7 +19,7 @@ use super::{
 use crate::{
     model::{Error, Reason, Result},
     proto,
-    service::{Call, Connection, Origin, Reply, Service},
+    service::{Call, Connection, Credentials, Origin, Reply, Service},
 };
 
 const ENCODING: &str = "grpc-encoding";
@@ -89,8 +89,12 @@ impl Grpc {
             MessageReader::new(body, is_gzip, if method.is_open() { OPEN_REQUEST_BYTES } else { MESSAGE_BYTES });
 
         let timeout = headers.get("grpc-timeout").map(read_timeout).transpose()?;
-        let origin =
-            Origin { method: method.name, headers: (!method.is_open()).then_some(headers), connection, timeout };
+        let origin = Origin {
+            method: method.name,
+            credentials: if method.is_open() { Credentials::None } else { Credentials::Bearer(headers) },
+            connection,
+            timeout,
+        };
         let answer = async |call: Call| {
             let requests = read_requests(method, reader, &call).await?;
             if !compresses {
@@ -109,8 +113,12 @@ impl Grpc {
     /// Any token will do.
     async fn reflect(&self, request: http::Request<Body>, connection: Arc<Connection>) -> Result<http::Response<Body>> {
         let (parts, body) = request.into_parts();
-        let origin =
-            Origin { method: "ServerReflectionInfo", headers: Some(&parts.headers), connection, timeout: None };
+        let origin = Origin {
+            method: "ServerReflectionInfo",
+            credentials: Credentials::Bearer(&parts.headers),
+            connection,
+            timeout: None,
+        };
         self.0.service.serve(origin, async |_| Ok(Reply::One(Bytes::new()))).await?;
         let Ok(response) = self.0.reflection.clone().oneshot(http::Request::from_parts(parts, body)).await;
         Ok(response)

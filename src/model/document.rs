@@ -44,7 +44,17 @@ pub struct Document {
 }
 
 impl Document {
+    /// An object where the partition key should be is refused, since the path is then likely a mistake.
     pub fn parse(json: &str, schema: &Arc<Schema>) -> Result<Self> {
+        Self::read(json, schema, PartitionKey::component)
+    }
+
+    /// Takes such an object for a missing key, as Cosmos DB does. So a stored item may have one.
+    pub fn parse_leniently(json: &str, schema: &Arc<Schema>) -> Result<Self> {
+        Self::read(json, schema, |json| PartitionKey::component(if json.starts_with('{') { "{}" } else { json }))
+    }
+
+    fn read(json: &str, schema: &Arc<Schema>, read_component: fn(&str) -> Result<PartitionKey>) -> Result<Self> {
         let Object(properties) = serde_json::from_str(json).map_err(|error| malformed(json, &error))?;
 
         let id = only(&properties, "id")?.and_then(|id| serde_json::from_str::<Text>(id).ok());
@@ -54,7 +64,7 @@ impl Document {
         let ttl = only(&properties, "ttl")?.map(Ttl::from_json).transpose()?;
         // The id is checked alone first, so that one that is too long is not blamed on the partition key.
         ItemKey::new(&PartitionKey::Null, &id)?;
-        let component = |path| value_at(&properties, path)?.map_or(Ok(PartitionKey::Missing), PartitionKey::component);
+        let component = |path| value_at(&properties, path)?.map_or(Ok(PartitionKey::Missing), read_component);
         let partition_key = match &schema.key_paths[..] {
             [path] => component(path)?,
             paths => PartitionKey::list(paths.iter().map(component))?,

@@ -2,7 +2,9 @@
 
 use std::{fmt::Write, time::Duration};
 
-use super::{Body, Cursor, Document, Index, ItemKey, Position, Result, Revision, Sequence, Timestamp, Ttl};
+use super::{
+    Body, ContainerRid, Cursor, Document, Index, ItemKey, Position, Result, Revision, Sequence, Timestamp, Ttl,
+};
 
 /// All that is stored of an item but its body, and all that the rules need.
 #[derive(Clone, Debug, PartialEq)]
@@ -157,6 +159,22 @@ impl Item {
         json.extend([properties, r#","_etag":""#, &self.etag, r#"","_ts":"#]);
         // Writing to a string cannot fail.
         let _ = write!(json, "{}}}", self.header.update_time.epoch_seconds());
+        Ok(json)
+    }
+
+    /// The body with the system properties of Cosmos DB, whose etags are in quotes.
+    pub fn resource(&self, container: ContainerRid) -> Result<String> {
+        let Some(properties) = self.body.text()?.strip_suffix('}') else {
+            return Ok(String::new());
+        };
+        let (rid, link, etag) = (container.item(&self.header.key), container.link(), &self.etag);
+        let mut json = String::with_capacity(properties.len() + 200);
+        json += properties;
+        let _ = write!(
+            json,
+            r#","_rid":"{rid}","_self":"{link}docs/{rid}/","_etag":"\"{etag}\"","_attachments":"attachments/","_ts":{}}}"#,
+            self.header.update_time.epoch_seconds()
+        );
         Ok(json)
     }
 }

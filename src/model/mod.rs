@@ -20,10 +20,12 @@ mod path;
 mod policy;
 mod postdating;
 mod reason;
+mod rid;
 mod schema;
 mod secondary;
 mod settings;
 mod shard;
+mod span;
 mod state;
 mod subscription;
 mod time;
@@ -44,10 +46,12 @@ pub use path::{IndexPath, PathStep, PropertyPath};
 pub use policy::{Index, Period, Policy, Position};
 pub use postdating::{Postdating, postdating_step};
 pub use reason::{Kind, Reason};
+pub use rid::{ContainerRid, DatabaseRid, ItemRid, OfferRid};
 pub use schema::Schema;
 pub use secondary::{IndexDefinition, IndexState, Pass, SecondaryIndex};
-pub use settings::{NewContainer, Settings, SettingsUpdate};
+pub use settings::{DEFAULT_RETENTION, NewContainer, Settings, SettingsUpdate};
 pub use shard::Shard;
+pub use span::KeySpan;
 pub use state::{Items, Log, State};
 pub use subscription::{
     DeadLetterPass, DeadLetters, Filter, Lease, PushSecret, PushTarget, Subscription, SubscriptionOptions,

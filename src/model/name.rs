@@ -31,6 +31,12 @@ impl Name {
         Err(Error::new(Reason::InvalidName, format!("the name in `{field}` {fault}")))
     }
 
+    /// As in Cosmos DB, it may start with a space.
+    pub fn database(name: &str) -> Result<Self> {
+        Self::new("database", &name.strip_prefix(' ').map_or(name.to_owned(), |rest| format!("_{rest}")))?;
+        Ok(Self(name.into()))
+    }
+
     /// Reads a container's full name.
     pub fn container(full: &str) -> Result<Self> {
         let (database, name) = full.split_once('/').unwrap_or((DEFAULT_DATABASE, full));
@@ -43,7 +49,7 @@ impl Name {
         if database == DEFAULT_DATABASE {
             return Ok(name);
         }
-        Ok(Self([&*Self::new("database", database)?, &*name].join("/").into()))
+        Ok(Self([&*Self::database(database)?, &*name].join("/").into()))
     }
 
     /// Of a container: its database, and its name there.

@@ -3,7 +3,7 @@
 use std::{fmt::Debug, sync::Arc};
 
 use super::{
-    Address, Body, Document, Error, Header, Item, ItemKey, Reason, RequestUnits, Result, Timestamp, Ttl,
+    Address, Body, Document, Error, Header, Item, ItemKey, Reason, RequestUnits, Result, Revision, Timestamp, Ttl,
     patch::{Patch, PatchError},
 };
 
@@ -108,6 +108,10 @@ pub struct Outcome {
     pub item: Option<Item>,
     pub skipped: Option<Skipped>,
     pub charge: RequestUnits,
+    /// Whether it wrote an item where no live one was.
+    pub is_new: bool,
+    /// The shard's, just after it.
+    pub last_revision: Revision,
 }
 
 /// Why a backdated write changed nothing.
@@ -120,7 +124,7 @@ pub enum Skipped {
 
 impl Outcome {
     pub fn new(item: Option<Item>, charge: RequestUnits) -> Self {
-        Self { item, skipped: None, charge }
+        Self { item, skipped: None, charge, is_new: false, last_revision: 0 }
     }
 
     pub fn without_body(mut self) -> Self {

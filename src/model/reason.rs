@@ -77,7 +77,7 @@ macro_rules! reasons {
 }
 
 reasons! {
-    Invalid: BatchTooLarge, ForeignAckId, ForeignCursor, FutureUpdateTime, InvalidAckId, InvalidBackup, InvalidBatch,
+    Invalid: BatchTooLarge, CosmosUnsupported, ForeignAckId, ForeignCursor, FutureUpdateTime, InvalidAckId, InvalidBackup, InvalidBatch,
         InvalidBucketCount, InvalidChangeFeed, InvalidConfiguration, InvalidCursor, InvalidDuration, InvalidExpireAt,
         InvalidExpireAtPath, InvalidFilter, InvalidMaxAttempts, InvalidPush, InvalidShardCount, InvalidTime, InvalidId, InvalidIndex, InvalidJson,
         InvalidName, InvalidOperation, InvalidPageSize, InvalidPageToken, InvalidPartitionKey,
@@ -94,7 +94,7 @@ reasons! {
     Trimmed: CursorTrimmed;
     Exhausted: ChangeFeedBuilding, DiskFull, FiltersBehind, Overloaded, Throttled;
     Unauthenticated: TokenExpired, TokenInvalid, TokenMissing, TokenRevoked;
-    Denied: ForeignHost, ForeignOrigin, PermissionDenied;
+    Denied: ForeignHost, ForeignOrigin, PermissionDenied, StaleSignature;
     Unimplemented: UnknownEncoding, UnknownMethod, WrongPlane;
     Unavailable: ContainerLocked, DatabaseRefused, DatabaseUnavailable, Restoring, ShuttingDown, StorageFailed,
         StorageStalled, StoreDied, ThreadFailed;

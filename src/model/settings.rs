@@ -8,7 +8,7 @@ use super::{
     quote,
 };
 
-const DEFAULT_RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
+pub const DEFAULT_RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// What a new container is given.
 #[derive(Clone, Debug, Default)]

@@ -7,11 +7,11 @@ use super::item::{HEADER_PROPERTIES, ItemView};
 use super::scope::{Constants, Scope};
 use super::syntax::Expression;
 use super::{QueryError, parser, value};
-use crate::model::{self, Error, Item, Predicate, Timestamp};
+use crate::model::{self, ContainerRid, Error, Item, Predicate, Timestamp};
 
 /// A checked condition, with its parameters. It is cheap to clone.
 #[derive(Clone, Debug)]
-pub struct Condition(Arc<Checked>);
+pub struct Condition(Arc<Checked>, Option<ContainerRid>);
 
 #[derive(Debug)]
 struct Checked {
@@ -29,7 +29,12 @@ impl Condition {
         let parsed = parser::condition(text, parameters).map_err(|error| refusal(field, &error))?;
         let parser::Checked { syntax: mut expression, parameters, random_seed } = parsed;
         let reads_body = expression.reads_other_than(&HEADER_PROPERTIES);
-        Ok(Self(Arc::new(Checked { field: field.to_owned(), expression, parameters, random_seed, reads_body })))
+        Ok(Self(Arc::new(Checked { field: field.to_owned(), expression, parameters, random_seed, reads_body }), None))
+    }
+
+    /// With a `container`, it sees the system properties of Cosmos DB.
+    pub fn showing(self, container: Option<ContainerRid>) -> Self {
+        Self(self.0, container)
     }
 }
 
@@ -43,7 +48,8 @@ impl Predicate for Condition {
     /// its header. The work is bounded tightly enough for the store's actor.
     fn holds(&self, item: &Item, now: Timestamp) -> model::Result<bool> {
         let Checked { field, expression, parameters, random_seed, reads_body } = &*self.0;
-        let (view, budget) = (ItemView::of_item(item, *reads_body)?, Budget::for_condition(item.header.bytes as usize));
+        let (view, budget) =
+            (ItemView::of_item(item, *reads_body, self.1)?, Budget::for_condition(item.header.bytes as usize));
         let constants = Constants { parameters, now_millis: now.0, random_seed: *random_seed };
         let scope = Scope::new(constants, &budget, item.header.key.as_bytes(), Some(&view));
         let value = scope.evaluate(expression).map_err(|error| refusal(field, &error))?;

@@ -88,25 +88,39 @@ impl<'a> Analysis<'a> {
                 self.statement(inner);
                 self.variables.truncate(count);
             }
-            _ => self.constraints.extend(self.alternatives(part)),
+            (_, [.., Step { operator: Operator::Or, .. }]) => self.alternatives(part),
+            _ => self.constraints.extend(self.test(part)),
         }
     }
 
-    /// Joins equalities on one subject that `OR` lists.
-    fn alternatives(&self, mut part: Part<'_>) -> Option<Constraint> {
+    /// A subject that has one of some values in every branch of an `OR` has one of them all. So a list of
+    /// keys, such as `(c.id = 'a' AND c.user = 1) OR (c.id = 'b' AND c.user = 2)`, names its partitions.
+    fn alternatives(&mut self, mut part: Part<'_>) {
         let mut others = Vec::new();
         while let [earlier @ .., Step { operator: Operator::Or, operands }] = part.steps {
-            others.push(self.alternatives(operands.first()?.into())?);
+            others.extend(operands.iter().map(Part::from));
             part.steps = earlier;
         }
-        let (subject, mut values) = self.test(part)?;
-        for (other_subject, other) in others {
-            match (&mut values, other) {
-                (Values::OneOf(values), Values::OneOf(other)) if other_subject == subject => values.extend(other),
-                _ => return None,
+        let mut common = self.equalities(part);
+        for other in others {
+            if common.is_empty() {
+                return;
             }
+            let mut found = self.equalities(other);
+            common.retain_mut(|(subject, values)| {
+                let place = found.iter().position(|(other, _)| other == subject);
+                place.map(|place| values.extend(found.swap_remove(place).1)).is_some()
+            });
         }
-        Some((subject, values))
+        self.constraints.extend(common.into_iter().map(|(subject, values)| (subject, Values::OneOf(values))));
+    }
+
+    fn equalities(&mut self, part: Part<'_>) -> Vec<(Subject, Vec<String>)> {
+        let start = self.constraints.len();
+        self.conjunction(part);
+        let equality =
+            |(subject, values)| if let Values::OneOf(values) = values { Some((subject, values)) } else { None };
+        self.constraints.drain(start..).filter_map(equality).collect()
     }
 
     fn test(&self, part: Part<'_>) -> Option<Constraint> {

@@ -33,7 +33,7 @@ impl Entries {
     /// If an index needs the body and that is empty, the item is taken to be damaged.
     pub fn of(settings: &Settings, item: &Item) -> Self {
         let mut entries = Self::default();
-        let view = ItemView::of_item(item, Self::need_body(settings)).ok();
+        let view = ItemView::of_item(item, Self::need_body(settings), None).ok();
         for index in settings.maintained_indexes() {
             match view.as_ref().filter(|_| !item.body.0.is_empty() || !reads_body(index)) {
                 None => entries.values.push(damaged_value(index.id)),

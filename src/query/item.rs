@@ -8,7 +8,7 @@ use super::budget::Budget;
 use super::members::Members;
 use super::value::{self, Value};
 use crate::model::json::{self, Number};
-use crate::model::{self, Item};
+use crate::model::{self, ContainerRid, Item, KeySpan};
 
 /// The properties that can be answered without the body.
 pub const HEADER_PROPERTIES: [&str; 4] = ["id", "_ts", "_etag", "ttl"];
@@ -21,6 +21,8 @@ pub struct ItemView<'a> {
     stored: Option<&'a Item>,
     /// Empty if the item has only its header.
     body: &'a str,
+    /// If set, it has the system properties of Cosmos DB.
+    container: Option<ContainerRid>,
     members: Members,
     whole: OnceCell<String>,
 }
@@ -28,13 +30,13 @@ pub struct ItemView<'a> {
 impl<'a> ItemView<'a> {
     /// Takes compact JSON.
     pub fn of_json(json: &'a str) -> Self {
-        Self { stored: None, body: json, members: Members::default(), whole: OnceCell::new() }
+        Self { stored: None, body: json, container: None, members: Members::default(), whole: OnceCell::new() }
     }
 
     /// Leaves the body untouched unless `reads_body`.
-    pub fn of_item(item: &'a Item, reads_body: bool) -> model::Result<Self> {
+    pub fn of_item(item: &'a Item, reads_body: bool, container: Option<ContainerRid>) -> model::Result<Self> {
         let body = if reads_body { item.body.text()? } else { "" };
-        Ok(Self { stored: Some(item), ..Self::of_json(body) })
+        Ok(Self { stored: Some(item), container, ..Self::of_json(body) })
     }
 
     /// The deadline, in epoch milliseconds.
@@ -44,9 +46,18 @@ impl<'a> ItemView<'a> {
 
     pub fn member(&self, name: &str, budget: &Budget) -> Result<Value<'a>, QueryError> {
         match self.stored {
-            Some(item) if self.body.is_empty() || matches!(name, "_ts" | "_etag") => Ok(header_property(item, name)),
+            Some(item) if self.body.is_empty() || matches!(name, "_ts" | "_etag") => {
+                Ok(self.header_property(item, name))
+            }
+            Some(_) if self.container.is_some() && matches!(name, "_rid" | "_self" | "_attachments") => {
+                Ok(json::member(self.json(), name).map(|value| value.to_owned().into()))
+            }
             _ => Ok(self.members.find(self.body, name, budget)?.map(Cow::Borrowed)),
         }
+    }
+
+    pub fn lies_in(&self, span: &KeySpan) -> bool {
+        self.stored.is_some_and(|item| span.contains(&item.header.key.partition_key()))
     }
 
     /// The JSON text of the whole item.
@@ -55,21 +66,22 @@ impl<'a> ItemView<'a> {
         self.whole.get_or_init(|| {
             if !self.body.is_empty() {
                 // It fails only on a body that is not text, which `of_item` has ruled out.
-                return item.json().unwrap_or_default();
+                return self.container.map_or_else(|| item.json(), |rid| item.resource(rid)).unwrap_or_default();
             }
-            let member = |name| Some(format!(r#""{name}":{}"#, header_property(item, name)?));
+            let member = |name| Some(format!(r#""{name}":{}"#, self.header_property(item, name)?));
             format!("{{{}}}", HEADER_PROPERTIES.into_iter().filter_map(member).collect::<Vec<_>>().join(","))
         })
     }
-}
 
-fn header_property(item: &Item, name: &str) -> Value<'static> {
-    match name {
-        "id" => Some(json::quote(item.header.key.id()).into()),
-        "_ts" => integer(item.header.update_time.epoch_seconds()),
-        "_etag" => Some(json::quote(&item.etag).into()),
-        "ttl" => integer(item.header.ttl?.seconds().into()),
-        _ => None,
+    fn header_property(&self, item: &Item, name: &str) -> Value<'static> {
+        match name {
+            "id" => Some(json::quote(item.header.key.id()).into()),
+            "_ts" => integer(item.header.update_time.epoch_seconds()),
+            "_etag" if self.container.is_some() => Some(json::quote(&json::quote(&item.etag)).into()),
+            "_etag" => Some(json::quote(&item.etag).into()),
+            "ttl" => integer(item.header.ttl?.seconds().into()),
+            _ => None,
+        }
     }
 }
 

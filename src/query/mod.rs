@@ -53,6 +53,6 @@ mod tests;
 pub use condition::Condition;
 pub use error::QueryError;
 pub use plan::{Access, IndexAccess, IndexOrder, Plan};
-pub use prepared::Query;
+pub use prepared::{Query, Resources, selects_value};
 pub use run::Run;
 pub use sequel::Sequel;

@@ -87,6 +87,10 @@ impl Query {
         if partition.is_none() && self.only_counts() {
             return Plan { partitions: None, access: Access::Counters };
         }
+        // An index holds etags without the quotes that Cosmos DB's have.
+        let has_etag =
+            |index: &SecondaryIndex| index.definition.paths.iter().any(|path| path.starts_with_one_of(&["_etag"]));
+        let indexes = indexes.filter(|index| self.container.is_none() || !has_etag(index));
         let budget = Budget::default();
         let constants = Constants { parameters: &self.parameters, now_millis, random_seed: 0 };
         let (statement, scope) = (self.scanning_statement(), Scope::new(constants, &budget, &[], None));

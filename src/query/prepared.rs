@@ -2,8 +2,9 @@
 
 use super::aggregate::Aggregate;
 use super::item::PROPERTIES_WITHOUT_BODY;
-use super::syntax::{Origin, Slot, Statement, Term};
-use super::{QueryError, parser};
+use super::syntax::{Operator, Origin, Slot, Statement, Term};
+use super::{QueryError, lexer, limits, parser};
+use crate::model::{ContainerRid, KeySpan};
 
 /// A checked query, with its parameters.
 #[derive(Clone, Debug)]
@@ -19,6 +20,15 @@ pub struct Query {
     /// Without `FROM`, it is evaluated once and reads no item.
     pub(super) reads_items: bool,
     reads_body: bool,
+    /// If set, its items have the system properties of Cosmos DB.
+    pub(super) container: Option<ContainerRid>,
+}
+
+/// How the items of a container look to a Cosmos DB client, and which of them it asks for.
+#[derive(Clone, Debug, Hash)]
+pub struct Resources {
+    pub rid: ContainerRid,
+    pub span: Option<KeySpan>,
 }
 
 impl Query {
@@ -31,12 +41,37 @@ impl Query {
         let expressions = subqueries.first_mut().unwrap_or(&mut statement).expressions_mut();
         let reads_body =
             expressions.into_iter().any(|expression| expression.reads_other_than(&PROPERTIES_WITHOUT_BODY));
-        Ok(Query { subqueries, statement, parameters, random_seed, reads_items, reads_body })
+        Ok(Query { subqueries, statement, parameters, random_seed, reads_items, reads_body, container: None })
+    }
+
+    pub fn showing(mut self, Resources { rid, span }: &Resources) -> Self {
+        self.container = Some(*rid);
+        if let Some(span) = span.clone().filter(|_| self.reads_items) {
+            let mut statement = self.subqueries.first_mut().unwrap_or(&mut self.statement);
+            while !statement.scans {
+                let Some(Origin::Subquery(inner)) = statement.sources.first_mut().map(|source| &mut source.origin)
+                else {
+                    return self;
+                };
+                statement = inner;
+            }
+            let is_inside = Term::InSpan(Box::new(span)).into();
+            match &mut statement.filter {
+                Some(filter) => filter.push(Operator::And, vec![is_inside]),
+                none => *none = Some(is_inside),
+            }
+        }
+        self
     }
 
     /// False if headers are enough to answer it, as for `COUNT(1)`, so that no body need be read.
     pub fn reads_body(&self) -> bool {
         self.reads_body
+    }
+
+    /// Whether it makes one row of all the items.
+    pub fn is_one_aggregate(&self) -> bool {
+        self.statement.grouping.is_some() && self.statement.group_by.is_empty()
     }
 
     /// The statement that reads the container, if any does.
@@ -69,6 +104,15 @@ impl Query {
     pub(super) fn statements(&self) -> impl Iterator<Item = &Statement> {
         self.subqueries.iter().chain([&self.statement])
     }
+}
+
+/// Whether a text begins with `SELECT VALUE`, perhaps with `DISTINCT` or `TOP` between.
+pub fn selects_value(text: &str) -> bool {
+    let tokens =
+        if text.len() <= limits::MAX_TEXT_BYTES { lexer::tokenize(text).unwrap_or_default() } else { Vec::new() };
+    let is_skipped =
+        |index: usize| ["DISTINCT", "TOP"].iter().any(|word| tokens[index].is(word)) || tokens[index - 1].is("TOP");
+    (1..tokens.len()).find(|index| !is_skipped(*index)).is_some_and(|index| tokens[index].is("VALUE"))
 }
 
 /// The statement that reads the container, if any does.

@@ -129,7 +129,7 @@ impl Run {
     /// Takes the next live item of the scan. Its body may be empty unless [`Self::reads_body`].
     /// `rank` orders it among its ties. `Break` means that the page needs no more.
     pub fn push_item(&mut self, item: &Item, rank: &[u8]) -> model::Result<ControlFlow<()>> {
-        let view = ItemView::of_item(item, self.reads_body())?;
+        let view = ItemView::of_item(item, self.reads_body(), self.query.container)?;
         self.push_view(item.header.key.as_bytes(), rank, &view)
             .map_err(|error| Error::new(error.reason(), error.to_string()))
     }
@@ -142,7 +142,8 @@ impl Run {
 
     /// For a query that streams: whether pushing this item would give a row. `None` if that might fail.
     pub fn has_rows_of(&self, item: &Item) -> Option<bool> {
-        let (view, budget) = (ItemView::of_item(item, self.reads_body()).ok()?, Budget::default());
+        let (view, budget) =
+            (ItemView::of_item(item, self.reads_body(), self.query.container).ok()?, Budget::default());
         let scope = Scope::new(constants(&self.query, &self.pager), &budget, item.header.key.as_bytes(), Some(&view));
         let statement = &self.query.statement;
         let flow = scope.each_row(statement, &mut |row| {
@@ -153,7 +154,6 @@ impl Run {
     }
 
     /// Like [`Self::push_item`], for an item that is only compact JSON, and so has no deadline.
-    #[cfg(test)]
     pub fn push(&mut self, key: &[u8], json: &str) -> Flow {
         self.push_view(key, key, &ItemView::of_json(json))
     }

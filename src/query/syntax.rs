@@ -6,7 +6,7 @@
 
 use super::aggregate::Aggregate;
 use super::function::{Function, Pattern};
-use crate::model::json;
+use crate::model::{KeySpan, json};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Statement {
@@ -93,6 +93,8 @@ pub enum Term {
     },
     /// It has its argument until that is known to be the item.
     ItemFunction(ItemFunction, Option<Name>),
+    /// Whether the item's partition key lies in the span. No text says this: it comes with the request.
+    InSpan(Box<KeySpan>),
     /// `RAND()`, and where it stands in the text.
     Random(usize),
     Array(Vec<Expression>),

@@ -74,6 +74,11 @@ pub struct Config {
     pub admin_listen: Option<SocketAddr>,
     /// If set, the console and `/metrics` are served here.
     pub http_listen: Option<SocketAddr>,
+    /// If set, Cosmos DB's REST protocol is served here.
+    pub cosmos_listen: Option<SocketAddr>,
+    /// The file of the keys that its clients may sign with. Without one it takes the emulator's published key, which
+    /// is allowed only on loopback and without tokens.
+    pub cosmos_keys: Option<PathBuf>,
     /// If set, every call but health needs a token from this file.
     pub tokens: Option<PathBuf>,
     /// In place of `tokens`, for a store in memory on a manual clock: the one token, which has every role.
@@ -104,6 +109,8 @@ impl Config {
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
             admin_listen: None,
             http_listen: None,
+            cosmos_listen: None,
+            cosmos_keys: None,
             tokens: None,
             test_token: None,
             tls: None,
@@ -129,12 +136,17 @@ impl Config {
         if self.test_token.is_some() && !(is_manual && is_throwaway && self.tokens.is_none()) {
             return Err(Error::new(Reason::InvalidConfiguration, "--test-token needs --test-clock, and no --tokens"));
         }
-        let addresses = [Some(self.listen), self.admin_listen, self.http_listen];
-        let Some(exposed) = addresses.into_iter().flatten().find(|address| !address.ip().to_canonical().is_loopback())
-        else {
-            return Ok(());
-        };
         let is_open = self.tokens.is_none() && self.test_token.is_none();
+        let is_exposed = |address: &SocketAddr| !address.ip().to_canonical().is_loopback();
+        if self.cosmos_keys.is_none() && self.cosmos_listen.is_some_and(|address| is_exposed(&address) || !is_open) {
+            let message = "--cosmos-listen needs --cosmos-key-file, unless it is on loopback and the server takes no \
+                token; make one with `lapsedb token create --cosmos`";
+            return Err(Error::new(Reason::InvalidConfiguration, message));
+        }
+        let taking_tokens =
+            [Some(self.listen), self.admin_listen, self.http_listen].into_iter().flatten().find(is_exposed);
+        let Some(exposed) = taking_tokens.or(self.cosmos_listen.filter(is_exposed)) else { return Ok(()) };
+        let is_open = is_open && taking_tokens.is_some();
         let need = if is_manual && !is_throwaway {
             "the real clock, or a store in memory: a test clock could expire stored data"
         } else if is_manual && is_open {
@@ -212,6 +224,19 @@ mod tests {
         ] {
             assert!(refusal(&wrong).contains("--test-token needs --test-clock"));
         }
+    }
+
+    #[test]
+    fn the_published_key_is_for_an_open_server_on_loopback() {
+        let refusal = |config: &Config| config.check().unwrap_err().to_string();
+        let open = Config { cosmos_listen: address("127.0.0.1:1"), ..Config::new(Backend::Memory) };
+        assert!(open.check().is_ok());
+        assert!(refusal(&Config { tokens: Some("tokens".into()), ..open.clone() }).contains("--cosmos-key-file"));
+        let mut exposed = Config { cosmos_listen: address("0.0.0.0:1"), plaintext: true, ..open };
+        assert!(refusal(&exposed).contains("--cosmos-key-file"));
+        exposed.cosmos_keys = Some("keys".into());
+        assert!(exposed.check().is_ok());
+        assert!(refusal(&Config { plaintext: false, ..exposed }).contains("--tls-cert"));
     }
 
     #[test]

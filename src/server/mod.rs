@@ -16,8 +16,9 @@ use tonic::body::Body;
 pub use self::config::{Backend, Config};
 use self::{listener::Handler, reload::Reloader};
 use crate::{
-    access::Tokens,
+    access::{Keys, Tokens},
     console,
+    cosmos::Cosmos,
     grpc::{Grpc, Planes},
     migrate::Purpose,
     model::{Error, Reason, Result},
@@ -39,6 +40,7 @@ pub struct Server {
     address: SocketAddr,
     admin_address: Option<SocketAddr>,
     http_address: Option<SocketAddr>,
+    cosmos_address: Option<SocketAddr>,
 }
 
 impl Server {
@@ -52,6 +54,8 @@ impl Server {
             (None, Some(token)) => Tokens::for_test(token)?,
             (None, None) => Tokens::load(None)?,
         };
+        let keys =
+            config.cosmos_keys.clone().map_or_else(Keys::published, |path| reloader.tokens(path).map(Keys::Listed))?;
         let tls = config.tls.clone().map(|files| reloader.tls(files)).transpose()?;
         let bind = async |address: Option<SocketAddr>| match address {
             Some(address) => listener::bind(address).await.map(Some),
@@ -82,16 +86,22 @@ impl Server {
             stopping,
             stopped: CancellationToken::new(),
         };
-        let mut server = Self { store, shared, reloader, address, admin_address, http_address: None };
+        let mut server =
+            Self { store, shared, reloader, address, admin_address, http_address: None, cosmos_address: None };
         let shared = &server.shared;
-        let http;
+        let (http, cosmos);
+        (cosmos, server.cosmos_address) = bind(config.cosmos_listen).await?.unzip();
         (http, server.http_address) = bind(config.http_listen).await?.unzip();
-        let listeners = [Some(address), admin_address, server.http_address].into_iter().flatten().collect();
+        let listeners =
+            [Some(address), admin_address, server.http_address, server.cosmos_address].into_iter().flatten().collect();
         let pusher = service.pusher(Guard::new(push_allow, listeners))?;
         shared.tasks.spawn(shared.stopped.clone().run_until_cancelled_owned(pusher.run()));
 
         if let Some(http) = http {
             shared.serve(http, console::router(service.clone(), config.console_planes()));
+        }
+        if let Some(cosmos) = cosmos {
+            shared.serve(cosmos, Cosmos::new(service.clone(), keys, shared.tls.is_some(), admin.is_none()));
         }
         shared.serve(main, Grpc::new(service.clone(), if admin.is_some() { Planes::Data } else { Planes::Both })?);
         if let Some(admin) = admin {
@@ -113,6 +123,11 @@ impl Server {
     /// Where the console and `/metrics` are served, if anywhere.
     pub fn http_address(&self) -> Option<SocketAddr> {
         self.http_address
+    }
+
+    /// Where Cosmos DB's protocol is served, if anywhere.
+    pub fn cosmos_address(&self) -> Option<SocketAddr> {
+        self.cosmos_address
     }
 
     /// The URL of [`Self::address`], as a client's `connect` takes it.
@@ -161,6 +176,14 @@ impl Handler for Grpc {
 
     async fn handle(self, request: http::Request<Body>, connection: Arc<Connection>) -> http::Response<Body> {
         self.answer(request, connection).await
+    }
+}
+
+impl Handler for Cosmos {
+    const SPEAKS_HTTP1: bool = true;
+
+    async fn handle(self, request: http::Request<Body>, connection: Arc<Connection>) -> http::Response<Body> {
+        self.answer(request, connection).await.map(Body::new)
     }
 }
 

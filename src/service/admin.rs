@@ -103,7 +103,6 @@ impl Administrator {
     }
 
     /// Makes an update and a forced change of the default in one commit.
-    #[expect(dead_code)]
     pub async fn redefine(
         &self,
         default: Option<Ttl>,

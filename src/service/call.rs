@@ -5,7 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use futures_util::{Stream, stream};
+use http_body_util::BodyExt;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -15,7 +17,7 @@ use super::{
 };
 use crate::{
     access::{Caller, Role, Tokens},
-    model::{Error, Name, Result},
+    model::{Error, Name, Reason, Result},
     push::{AllowList, Guard, Pusher},
     quota::{Holder, Permit},
     store::{Health, Store, Ticket},
@@ -25,6 +27,7 @@ use crate::{
 const INLINE_PARSE_BYTES: usize = 64 << 10;
 /// A large request that waits for room for its reply keeps others from its container, so it soon gives up.
 const LARGE_REQUEST_PATIENCE: Duration = Duration::from_secs(1);
+const ARRIVAL_TIME: Duration = Duration::from_secs(60);
 
 /// Its clones are the same service.
 #[derive(Clone)]
@@ -126,6 +129,39 @@ impl Call {
     /// Counts a request while it arrives. Drop it once the request has been decoded.
     pub fn arrival(&self) -> Arrival {
         Arrival(self.service.0.quotas.arriving.empty(self.connection.holder()))
+    }
+
+    /// Reads an HTTP request's body, of at most `limit` bytes.
+    pub async fn receive<B>(&self, mut body: B, limit: usize) -> Result<Bytes>
+    where
+        B: http_body::Body<Data = Bytes, Error: std::fmt::Display> + Unpin,
+    {
+        let unread = |reason, why: &dyn std::fmt::Display| {
+            Error::new(
+                reason,
+                format!("the body must be at most {} MiB, and arrive within a minute: {why}", limit >> 20),
+            )
+        };
+        if body.is_end_stream() {
+            return Ok(Bytes::new());
+        }
+        if let Some(bytes) = body.size_hint().upper().filter(|bytes| *bytes > limit as u64) {
+            return Err(unread(Reason::RequestTooLarge, &format_args!("it has {bytes} bytes")));
+        }
+        let (mut arrival, mut text) = (self.arrival(), Vec::new());
+        let receive = async {
+            while let Some(frame) = body.frame().await {
+                let frame = frame.map_err(|error| unread(Reason::UnreadableBody, &error))?;
+                text.extend_from_slice(&frame.into_data().unwrap_or_default());
+                if text.len() > limit {
+                    return Err(unread(Reason::RequestTooLarge, &"it is longer"));
+                }
+                arrival.count(text.len())?;
+            }
+            Ok(())
+        };
+        tokio::time::timeout(ARRIVAL_TIME, receive).await.map_err(|error| unread(Reason::UnreadableBody, &error))??;
+        Ok(text.into())
     }
 
     /// Runs a front's own long work, such as compression, off the runtime's workers. It may make up

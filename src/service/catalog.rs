@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     access::Role,
-    model::{DEFAULT_DATABASE, Error, Name, Reason, Result, Schema, Settings, quote},
+    model::{DEFAULT_DATABASE, Error, Name, Reason, Result, Revision, Schema, Settings, quote},
 };
 
 /// How many containers one read of a long listing takes.
@@ -22,7 +22,6 @@ const SLICE: usize = 1000;
 pub struct Database {
     pub name: Name,
     /// `None` if it was never created by name.
-    #[expect(dead_code)]
     pub record: Option<Arc<Settings>>,
 }
 
@@ -32,7 +31,18 @@ pub struct DatabaseAdministrator {
     record: Administrator,
 }
 
+/// A call that may learn what its containers and their databases are. Any role will do, since a Cosmos DB client reads
+/// their definitions before it does anything else.
+pub struct Catalog(Call);
+
 impl Call {
+    pub fn catalog(self) -> Result<Catalog> {
+        if ![Role::Write, Role::Subscribe, Role::Monitor].into_iter().any(|role| self.caller.has(role)) {
+            self.caller.require(Role::Read)?;
+        }
+        Ok(Catalog(self))
+    }
+
     /// A page of the containers that the caller may use, and the token of the next.
     pub async fn list_containers(&self, page: PageRequest) -> Result<(Vec<Arc<Settings>>, String)> {
         self.caller.require(Role::Monitor)?;
@@ -59,7 +69,7 @@ impl Call {
 
     pub fn database_admin(self, database: &str) -> Result<DatabaseAdministrator> {
         self.caller.require(Role::Admin).and_then(|()| self.caller.require_unscoped())?;
-        let name = Name::new("database", database)?;
+        let name = Name::database(database)?;
         Ok(DatabaseAdministrator { record: Administrator(Monitor { name: name.record(), call: self }), name })
     }
 
@@ -113,19 +123,56 @@ impl Call {
     }
 }
 
+impl Catalog {
+    pub async fn databases(&self) -> Result<Vec<Database>> {
+        self.0.databases().await
+    }
+
+    pub async fn database(&self, name: &Name) -> Result<Database> {
+        self.0.database(name).await?.ok_or_else(|| database_not_found(name))
+    }
+
+    pub async fn containers_in(&self, database: &Name) -> Result<Vec<Arc<Settings>>> {
+        self.0.containers_in(database, usize::MAX).await
+    }
+
+    /// The containers and the databases' records.
+    pub async fn everything(&self) -> Result<Vec<Arc<Settings>>> {
+        self.0.gather(None, "", usize::MAX, |name| self.0.caller.may_use(name)).await
+    }
+
+    pub async fn container(&self, name: &Name) -> Result<Arc<Settings>> {
+        self.0.store.settings(&self.0.caller.container(name)?).await
+    }
+
+    /// The same, with the last revision of its first shard.
+    pub async fn container_and_revision(&self, name: &Name) -> Result<(Arc<Settings>, Revision)> {
+        let shard = self.0.store.first_shard(&self.0.caller.container(name)?).await?;
+        Ok((shard.settings.clone(), shard.state.last_revision))
+    }
+
+    /// As this node last saw it. Another may have recreated the container since.
+    pub async fn known_container_id(&self, name: &Name) -> Result<u64> {
+        self.0.store.known_container_id(&self.0.caller.container(name)?).await
+    }
+}
+
 impl DatabaseAdministrator {
-    /// `definition` is what a Cosmos DB client said of it.
-    pub async fn create(&self, definition: Option<Arc<str>>) -> Result<Database> {
+    /// The `options` are those of its record. They are kept for Cosmos DB's clients, and bind no container.
+    pub async fn create(&self, options: ContainerOptions) -> Result<Database> {
         let name = self.name.clone();
         let exists = || Error::new(Reason::DatabaseExists, format!("the database {} exists", quote(&self.name)));
         if self.record.call.database(&name).await?.is_some() {
             return Err(exists());
         }
-        let options = ContainerOptions { definition, ..Default::default() };
         match self.record.create(Schema::default(), None, options, Vec::new()).await {
             Err(error) if error.is(Reason::ContainerExists) => Err(exists()),
             outcome => Ok(Database { name, record: Some(outcome?) }),
         }
+    }
+
+    pub async fn update(&self, options: ContainerOptions, etag: Option<String>) -> Result<Arc<Settings>> {
+        self.record.update(options, etag).await
     }
 
     /// Deletes its containers one by one, and then its record. If it fails midway, it can be run again.
@@ -151,6 +198,6 @@ impl DatabaseAdministrator {
     }
 }
 
-fn database_not_found(name: &str) -> Error {
+pub fn database_not_found(name: &str) -> Error {
     Error::new(Reason::DatabaseNotFound, format!("there is no database {}; create it first", quote(name)))
 }

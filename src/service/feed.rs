@@ -27,7 +27,6 @@ pub struct FeedOptions {
     pub max_count: i32,
 }
 
-#[allow(dead_code)]
 pub struct ChangePage {
     /// None if the reader has caught up.
     pub changes: Vec<Change>,
@@ -45,7 +44,6 @@ impl Call {
 
 impl FeedReader {
     /// One page. It does not wait for a change.
-    #[allow(dead_code)]
     pub async fn read(&self, options: FeedOptions) -> Result<ChangePage> {
         let (Self { call, name }, FeedOptions { feed, start, partition, key_filter, max_count }) = (self, options);
         let (start, count) = (start.check()?, paging::size("max_count", max_count)?);
@@ -102,7 +100,7 @@ mod tests {
             let write = |id| Write::Create(format!(r#"{{"id":"{id}","part":{part}}}"#));
             let request = |id| {
                 let (condition, parameters, options) = Default::default();
-                Ok(WriteRequest { write: write(id), condition, parameters, options })
+                Ok(WriteRequest { write: write(id), condition, parameters, options, addressed: None })
             };
             let (writer, partition) = (call().writer("c").unwrap(), PartitionKey::Number(part.into()));
             writer.batch(&partition, (0..100).map(request).collect()).await.unwrap();

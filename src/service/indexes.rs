@@ -8,7 +8,10 @@ use crate::{
 
 impl Administrator {
     pub async fn create_index(&self, index: &str, paths: &[String], is_unique: bool) -> Result<SecondaryIndex> {
-        let definition = IndexDefinition::new(index, paths, is_unique)?;
+        self.add_index(IndexDefinition::new(index, paths, is_unique)?).await
+    }
+
+    pub async fn add_index(&self, definition: IndexDefinition) -> Result<SecondaryIndex> {
         self.change(Admin::CreateIndex(definition.clone()), None).await?.find_index(&definition.name).cloned()
     }
 

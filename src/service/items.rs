@@ -13,13 +13,15 @@ use crate::{
         Address, Damage, Error, Item, ItemKey, Kind, Name, Operation, Outcome, PartitionKey, Reason, RequestUnits,
         Result, Schema, limits,
     },
-    store::{Found, QueryRequest},
+    query::Resources,
+    store::{Found, QueryRequest, Retrieved},
 };
 
 /// A call that may read one container's items.
 pub struct Reader {
     call: Call,
     name: Name,
+    resources: Option<Resources>,
 }
 
 /// A call that may write one container's items.
@@ -34,11 +36,13 @@ pub struct Page<T> {
     /// Empty on the last page.
     pub next_token: String,
     pub charge: RequestUnits,
+    /// Counted only for a query.
+    pub retrieved: Retrieved,
 }
 
 impl Call {
     pub fn reader(self, container: &str) -> Result<Reader> {
-        Ok(Reader { name: self.admit(Role::Read, container)?, call: self })
+        Ok(Reader { name: self.admit(Role::Read, container)?, call: self, resources: None })
     }
 
     pub fn writer(self, container: &str) -> Result<Writer> {
@@ -47,6 +51,11 @@ impl Call {
 }
 
 impl Reader {
+    /// Its queries then see the items as a Cosmos DB client does.
+    pub fn showing(self, resources: Resources) -> Self {
+        Self { resources: Some(resources), ..self }
+    }
+
     pub async fn get(&self, address: &Address) -> Result<(Item, RequestUnits)> {
         self.call.with_room(|| self.call.store.get(&self.name, address)).await
     }
@@ -66,7 +75,7 @@ impl Reader {
         page: PageRequest,
         skip_damaged: bool,
     ) -> Result<Page<Item>> {
-        let Self { call, name } = self;
+        let Self { call, name, .. } = self;
         let prefix = partition.as_ref().map(PartitionKey::prefix).unwrap_or_default();
         let listing = Listing::new([b"items", name.as_bytes(), &prefix]);
         let (after, size) = (listing.position(&page.token)?.map(|key| ItemKey::from_bytes(&key)), page.size()?);
@@ -75,7 +84,13 @@ impl Reader {
             return Err(Error::item_damaged(damaged.header.key.id()));
         }
         let next_token = listing.token(found.resume_after.as_ref().map(ItemKey::as_bytes));
-        Ok(Page { contents: found.items, damage: found.damage, next_token, charge: found.charge })
+        Ok(Page {
+            contents: found.items,
+            damage: found.damage,
+            next_token,
+            charge: found.charge,
+            retrieved: Retrieved::default(),
+        })
     }
 
     /// A parameter is a name and a JSON text, and so is each row a JSON text.
@@ -87,20 +102,21 @@ impl Reader {
         page: PageRequest,
         skip_damaged: bool,
     ) -> Result<Page<String>> {
-        let Self { call, name } = self;
+        let (Self { call, name, .. }, resources) = (self, self.resources.clone());
         let prefix = partition.as_ref().map(PartitionKey::prefix).unwrap_or_default();
         parameters.sort();
         let values = parameters.iter().flat_map(|(name, json)| [name.as_bytes(), json.as_bytes()]);
         let listing = Listing::new([b"query", name.as_bytes(), &prefix, text.as_bytes()].into_iter().chain(values));
 
         let (page_size, resume) = (page.size()?, listing.position(&page.token)?);
-        let query = QueryRequest { text, parameters, partition, page_size, resume, skip_damaged };
+        let query = QueryRequest { text, parameters, partition, page_size, resume, skip_damaged, resources };
         let found = call.until_ended(call.store.query(name, query)).await?;
         Ok(Page {
             contents: found.rows,
             damage: found.damage,
             next_token: listing.token(found.resume.as_deref()),
             charge: found.charge,
+            retrieved: found.retrieved,
         })
     }
 
@@ -111,7 +127,15 @@ impl Reader {
         parameters: Vec<(String, String)>,
         partition: Option<PartitionKey>,
     ) -> Result<String> {
-        let query = QueryRequest { text, parameters, partition, page_size: 1, resume: None, skip_damaged: false };
+        let query = QueryRequest {
+            text,
+            parameters,
+            partition,
+            page_size: 1,
+            resume: None,
+            skip_damaged: false,
+            resources: None,
+        };
         self.call.store.explain(&self.name, query).await
     }
 }

@@ -29,12 +29,14 @@ pub use self::{
     admin::{ContainerOptions, TtlChange},
     bulk::{BulkReply, BulkRequest},
     call::{Arrival, Call, Service},
+    catalog::{Catalog, Database, database_not_found},
     expirations::{LeaseChange, PullOptions, StartOptions, WatchOptions},
     feed::FeedOptions,
+    items::Writer,
     outbox::Connection,
     paging::PageRequest,
-    serve::{Origin, Reply},
+    serve::{Credentials, Origin, Reply},
     subscriptions::SubscriptionRequest,
-    write::{Write, WriteRequest},
+    write::{Addressed, Write, WriteRequest},
 };
-pub use crate::store::{Delivery, Peeked, SubscriptionStats};
+pub use crate::store::{Delivery, KeyFilter, Peeked, SubscriptionStats};

@@ -12,7 +12,7 @@ pub struct PageRequest {
 }
 
 impl PageRequest {
-    pub(super) fn size(&self) -> Result<usize> {
+    pub fn size(&self) -> Result<usize> {
         size("page_size", self.size)
     }
 }

@@ -24,10 +24,18 @@ use crate::{
 pub struct Origin<'a> {
     /// Its label in the metrics.
     pub method: &'static str,
-    /// The headers that hold its token. `None` for a method that needs none: the caller then has no role.
-    pub headers: Option<&'a http::HeaderMap>,
+    pub credentials: Credentials<'a>,
     pub connection: Arc<Connection>,
     pub timeout: Option<Duration>,
+}
+
+pub enum Credentials<'a> {
+    /// For a method that needs none. The caller has no role.
+    None,
+    /// The headers that hold its token.
+    Bearer(&'a http::HeaderMap),
+    /// What came of checking its signature.
+    Checked(Result<Caller>),
 }
 
 pub enum Reply<T> {
@@ -75,11 +83,15 @@ impl Service {
     where
         F: Future<Output = Result<Reply<Bytes>>>,
     {
-        let (start, Origin { method, headers, connection, timeout }) = (Instant::now(), origin);
+        let (start, Origin { method, credentials, connection, timeout }) = (Instant::now(), origin);
         let tally = Tally { service: self.clone(), method, code: "CANCELLED" };
         let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
         let outcome = async {
-            let caller = headers.map_or_else(|| Ok(Caller::nobody()), |headers| self.tokens().authenticate(headers))?;
+            let caller = match credentials {
+                Credentials::None => Caller::nobody(),
+                Credentials::Bearer(headers) => self.tokens().authenticate(headers)?,
+                Credentials::Checked(caller) => caller?,
+            };
             let call = self.call(caller, connection.clone(), deadline);
             let ticket = call.ticket.clone();
             Ok((by(deadline, answer(call)).await?, ticket))

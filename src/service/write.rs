@@ -5,7 +5,8 @@ use std::sync::Arc;
 use crate::{
     access::{Caller, Role},
     model::{
-        Action, Address, Document, Error, Operation, Predicate, Reason, Result, Schema, Ttl, WriteOptions,
+        Action, Address, ContainerRid, Document, Error, ItemKey, Operation, PartitionKey, Predicate, Reason, Result,
+        Schema, Ttl, WriteOptions,
         patch::{Patch, PatchOperation},
     },
     query::Condition,
@@ -30,6 +31,30 @@ pub struct WriteRequest {
     /// Names, and values as JSON.
     pub parameters: Vec<(String, String)>,
     pub options: WriteOptions,
+    pub addressed: Option<Addressed>,
+}
+
+/// What a Cosmos DB client says of a write beside the item. The item must agree with it.
+pub struct Addressed {
+    pub rid: ContainerRid,
+    pub partition: Option<PartitionKey>,
+    pub id: Option<String>,
+}
+
+impl Addressed {
+    fn check(&self, key: &ItemKey) -> Result<()> {
+        if self.partition.as_ref().is_some_and(|partition| partition.components() != key.partition_key().components()) {
+            let message = "the partition key in the item is not the one that the request gives";
+            return Err(Error::new(Reason::PartitionKeyMismatch, message));
+        }
+        if self.id.as_ref().is_some_and(|id| id != key.id()) {
+            return Err(Error::new(
+                Reason::InvalidId,
+                "a replace cannot change an item's id; create the new one, and delete the old",
+            ));
+        }
+        Ok(())
+    }
 }
 
 impl WriteRequest {
@@ -40,10 +65,11 @@ impl WriteRequest {
     /// The caller has the role `write`. What shows stored values needs `read` too, and that includes a
     /// condition, and a move: moved to `/ttl`, any value would show in the reply.
     pub(super) fn prepare(&self, caller: &Caller, schema: &Arc<Schema>) -> Result<Operation> {
+        let parse = if self.addressed.is_some() { Document::parse_leniently } else { Document::parse };
         let action = match &self.write {
-            Write::Create(json) => Action::Create(Document::parse(json, schema)?),
-            Write::Replace(json) => Action::Replace(Document::parse(json, schema)?),
-            Write::Upsert(json) => Action::Upsert(Document::parse(json, schema)?),
+            Write::Create(json) => Action::Create(parse(json, schema)?),
+            Write::Replace(json) => Action::Replace(parse(json, schema)?),
+            Write::Upsert(json) => Action::Upsert(parse(json, schema)?),
             Write::Get(address) => caller.require(Role::Read).map(|()| Action::Get(address.clone()))?,
             Write::Delete(address) => Action::Delete(address.clone()),
             Write::Touch(address, ttl) => Action::Touch(address.clone(), *ttl),
@@ -61,8 +87,13 @@ impl WriteRequest {
             "" if self.parameters.is_empty() => None,
             // Ignoring them would make unconditional a write whose condition was left out by mistake.
             "" => return Err(Error::new(Reason::InvalidOperation, "`parameters` need a `condition`")),
-            text => Some(Arc::new(Condition::new("condition", text, &self.parameters)?)),
+            text => Some(Arc::new(
+                Condition::new("condition", text, &self.parameters)?
+                    .showing(self.addressed.as_ref().map(|addressed| addressed.rid)),
+            )),
         };
-        Ok(Operation { action, condition, options: self.options.clone() })
+        let operation = Operation { action, condition, options: self.options.clone() };
+        self.addressed.iter().try_for_each(|addressed| addressed.check(operation.key()))?;
+        Ok(operation)
     }
 }

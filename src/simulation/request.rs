@@ -416,7 +416,15 @@ pub fn schema(shard_count: u8) -> Arc<Schema> {
 }
 
 fn query(text: String) -> QueryRequest {
-    QueryRequest { text, parameters: Vec::new(), partition: None, page_size: TOP, resume: None, skip_damaged: false }
+    QueryRequest {
+        text,
+        parameters: Vec::new(),
+        partition: None,
+        page_size: TOP,
+        resume: None,
+        skip_damaged: false,
+        resources: None,
+    }
 }
 
 fn condition_text() -> String {

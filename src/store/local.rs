@@ -25,7 +25,8 @@ pub struct Locals {
 
 pub struct Local {
     pub name: ShardName,
-    shard: u64,
+    /// [`Shard::id`].
+    pub shard: u64,
     pub schema: Arc<Schema>,
     /// The shard's last known `State::signal`; `None` once it is gone.
     signal: watch::Sender<Option<u64>>,

@@ -38,5 +38,6 @@ pub use self::{
     command::{Admin, LeaseUpdate, Witness},
     feed::KeyFilter,
     handle::*,
+    scan::Retrieved,
     ticket::Ticket,
 };

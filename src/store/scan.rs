@@ -44,6 +44,7 @@ pub struct Batch {
 pub struct Judge {
     pub run: Run,
     pub charge: RequestUnits,
+    pub retrieved: Retrieved,
     /// `None` unless damaged items are to be skipped.
     pub damage: Option<Damage>,
     pub abandoned: CancellationToken,
@@ -109,7 +110,10 @@ impl Judge {
             }
             let cost = RequestUnits::read(header.bytes);
             match local.spend(&shard, now, cost) {
-                Ok(()) => self.charge += cost,
+                Ok(()) => {
+                    self.charge += cost;
+                    self.retrieved.add(&header);
+                }
                 Err(throttled) if self.charge.0 == 0.0 => return Err(throttled),
                 Err(_) if self.run.can_pause() => return Ok(Progress::Done { exhausted: false }),
                 Err(throttled) => {
@@ -155,7 +159,10 @@ impl Judge {
             let item = shard.settings.item(header, body);
             match self.run.has_rows_of(&item) {
                 Some(true) => prescan.list.push(part_index, &rank, &item.header.key),
-                Some(false) => cost += RequestUnits::read(item.header.bytes),
+                Some(false) => {
+                    cost += RequestUnits::read(item.header.bytes);
+                    self.retrieved.add(&item.header);
+                }
                 // So is one that fails, but every other might take as long to do so.
                 None => {
                     prescan.list.abandon();
@@ -170,5 +177,18 @@ impl Judge {
         }
         prescan.check_pace(scanned, now);
         Ok(())
+    }
+}
+
+/// The items that a page has judged.
+#[derive(Clone, Copy, Default)]
+pub struct Retrieved {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+impl Retrieved {
+    fn add(&mut self, header: &Header) {
+        (self.count, self.bytes) = (self.count + 1, self.bytes + u64::from(header.bytes));
     }
 }

@@ -223,6 +223,8 @@ fn only_a_required_equality_pins_the_partition() {
         c.at.zip = c.n =>
         c.at.zip = @list =>
         c.at = 1 AND c.at.zip.four = 1 AND @list.at.zip = 1 =>
+        (c.id = 'a' AND c.at.zip = 1) OR (c.at.zip = 2 AND c.id = 'b') => 1 2
+        (c.id = 'a' AND c.at.zip = 1) OR c.id = 'b' OR c.at.zip = 2 =>
     "#;
     for (filter, expected) in cases(table) {
         assert_eq!(partitions(&format!("SELECT * FROM c WHERE {filter}"), "/at/zip"), expected, "{filter}");

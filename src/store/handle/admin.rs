@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::store::{Store, wrong_answer};
 use crate::{
-    model::{Error, Kind, Name, Reason, Result, Settings, Ttl},
+    model::{Error, Kind, Name, Reason, Result, Settings, Shard, Ttl},
     quota::Holder,
     store::{
         command::{Admin, Answer, Command, Rendezvous, Request, Witness},
@@ -19,9 +19,13 @@ const FILTER_RACES: usize = 10;
 
 impl Store {
     pub async fn settings(&self, name: &Name) -> Result<Arc<Settings>> {
+        Ok(self.first_shard(name).await?.settings.clone())
+    }
+
+    pub async fn first_shard(&self, name: &Name) -> Result<Arc<Shard>> {
         match self.view_at_once(name, &Scope::One(0))? {
-            Some(view) => Ok(view.settings().clone()),
-            None => self.read_view(name, Scope::One(0), |view| Ok(view.settings().clone())).await,
+            Some(view) => Ok(view.first().shard.clone()),
+            None => self.read_view(name, Scope::One(0), |view| Ok(view.first().shard.clone())).await,
         }
     }
 

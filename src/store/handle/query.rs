@@ -17,14 +17,14 @@ use xxhash_rust::xxh3::Xxh3;
 use super::store::{LongView, Store};
 use crate::{
     model::{Damage, Error, IndexState, Name, PartitionKey, RequestUnits, Result, Settings, Timestamp},
-    query::{Access, Plan, Query, QueryError, Run},
+    query::{Access, Plan, Query, QueryError, Resources, Run},
     quota::{Holder, Permit},
     store::{
         candidates::{Candidates, Sequels, place_reached},
         expiry,
         lanes::LONGEST_WAIT,
         prescan::Prescan,
-        scan::{Batch, Feeder, Judge, Progress},
+        scan::{Batch, Feeder, Judge, Progress, Retrieved},
         view::{Scope, ShardView, View},
     },
 };
@@ -41,6 +41,7 @@ pub struct QueryRequest {
     pub resume: Option<Vec<u8>>,
     /// Without this, a damaged item fails the query at once.
     pub skip_damaged: bool,
+    pub resources: Option<Resources>,
 }
 
 pub struct QueryPage {
@@ -48,6 +49,7 @@ pub struct QueryPage {
     pub rows: Vec<String>,
     pub resume: Option<Vec<u8>>,
     pub charge: RequestUnits,
+    pub retrieved: Retrieved,
 }
 
 impl From<QueryError> for Error {
@@ -167,13 +169,15 @@ impl Store {
 
 impl QueryRequest {
     fn start(&self, now: Timestamp) -> Result<Run> {
-        Ok(Query::parse(&self.text, &self.parameters)?.start(self.page_size, self.resume.as_deref(), now.0)?)
+        let query = self.resources.iter().fold(Query::parse(&self.text, &self.parameters)?, Query::showing);
+        Ok(query.start(self.page_size, self.resume.as_deref(), now.0)?)
     }
 
     /// The same for all the pages of one query.
     fn sequel_id(&self, view: &View, run: &Run) -> u128 {
         let (mut hasher, prefix) = (Xxh3::new(), self.partition.as_ref().map(PartitionKey::prefix));
         (view.first().shard.epoch(), &self.text, &self.parameters, prefix, run.first_page()).hash(&mut hasher);
+        self.resources.hash(&mut hasher);
         hasher.digest128()
     }
 
@@ -227,7 +231,8 @@ impl Scan {
         }
         let feeder = Feeder::new(view, candidates, run.reads_body());
         let damage = request.skip_damaged.then(Damage::default);
-        let judge = Judge { run, charge: RequestUnits(0.0), damage, abandoned, prescan: None };
+        let judge =
+            Judge { run, charge: RequestUnits(0.0), retrieved: Retrieved::default(), damage, abandoned, prescan: None };
         Ok(Self { feeder, judge, plan, deadline, ahead: None, sees_all, sequel_id: id, follows_sequel })
     }
 
@@ -272,7 +277,7 @@ impl Scan {
     }
 
     fn finish(self, exhausted: bool, sequels: &Sequels) -> Result<QueryPage> {
-        let Judge { mut run, mut charge, damage, .. } = self.judge;
+        let Judge { mut run, mut charge, retrieved, damage, .. } = self.judge;
         if charge.0 == 0.0 {
             charge = RequestUnits::LOOKUP;
             self.feeder.view.first().spend(charge)?;
@@ -283,7 +288,7 @@ impl Scan {
         // A sequel whose remaining items have all gone would give the same empty page for ever.
         let is_still_good = self.follows_sequel && page.resume.is_some() && !page.rows.is_empty();
         self.sequel_id.filter(|_| !is_still_good).into_iter().for_each(|id| sequels.set(id, sequel.take()));
-        Ok(QueryPage { damage: damage.unwrap_or_default(), rows: page.rows, resume: page.resume, charge })
+        Ok(QueryPage { damage: damage.unwrap_or_default(), rows: page.rows, resume: page.resume, charge, retrieved })
     }
 }
 

@@ -261,6 +261,11 @@ impl Store {
     pub async fn known_schema(&self, name: &Name) -> Result<Arc<Schema>> {
         Ok(self.local(&name.shard(0)).await?.schema.clone())
     }
+
+    /// The same for its id, which is that of its first shard.
+    pub async fn known_container_id(&self, name: &Name) -> Result<u64> {
+        Ok(self.local(&name.shard(0)).await?.shard)
+    }
 }
 
 impl Listener for Actor {

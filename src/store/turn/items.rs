@@ -68,7 +68,7 @@ impl Turn<'_> {
         self.local.admit(&self.shard.state.budget)?;
         let outcome = self.apply(operation);
         self.shard.state.budget.charge_user(outcome.as_ref().map_or(RequestUnits::LOOKUP, |outcome| outcome.charge));
-        outcome
+        outcome.map(|outcome| Outcome { last_revision: self.shard.state.last_revision, ..outcome })
     }
 
     pub(super) fn batch(&mut self, operations: &[Operation]) -> Result<Vec<Outcome>> {
@@ -85,7 +85,7 @@ impl Turn<'_> {
                     let message = "the items of a batch must come to at most 3 MiB; split the batch";
                     return Err(Error::new(Reason::BatchTooLarge, message));
                 }
-                Ok(outcome)
+                Ok(Outcome { last_revision: self.shard.state.last_revision, ..outcome })
             });
             outcome.map_err(|error| error.in_operation(index))
         };
@@ -270,7 +270,7 @@ impl Turn<'_> {
             return Err(Error::slow_path());
         }
         let json = patch.apply(self.body(header)?.text()?)?;
-        let document = Document::parse(&json, &self.shard.settings.schema)?;
+        let document = Document::parse_leniently(&json, &self.shard.settings.schema)?;
         if document.key != header.key {
             return Err(Error::new(Reason::InvalidPatch, "a patch cannot change the id or the partition key"));
         }
@@ -295,7 +295,7 @@ impl Turn<'_> {
         self.keep_unstored_body(&document.key);
         self.bytes += document.body.0.len();
         self.slot(&document.key).body = Some(document.body.clone());
-        Ok(self.put_header(header, document.body.clone()))
+        Ok(Outcome { is_new: live.is_none(), ..self.put_header(header, document.body.clone()) })
     }
 
     /// The outcome of a backdated write that is to change nothing.
@@ -306,7 +306,7 @@ impl Turn<'_> {
             Some(live) if header.update_time < live.update_time => Skipped::Superseded,
             _ => return None,
         };
-        Some(Outcome { item: None, skipped: Some(skipped), charge: RequestUnits::LOOKUP })
+        Some(Outcome { skipped: Some(skipped), ..Outcome::new(None, RequestUnits::LOOKUP) })
     }
 
     /// Makes `header` the present version of its item. It draws the header's revision. The outcome shows `body`.

@@ -7,6 +7,7 @@ mod clock;
 mod compression;
 mod conditions;
 mod containers;
+mod cosmos;
 mod databases;
 mod dead_letters;
 mod deadlines;

@@ -20,7 +20,7 @@ const LAYERS: &[&[&str]] = &[
     &["simulation"],
     &["cli"],
     &["server"],
-    &["console"],
+    &["console", "cosmos"],
     &["grpc"],
     &["service"],
     &["check", "push"],
@@ -33,13 +33,19 @@ const LAYERS: &[&[&str]] = &[
 ];
 
 /// Imports that point down but are still forbidden, so that a front cannot bypass `service`.
-const FORBIDDEN: &[(&str, &str)] =
-    &[("console", "storage"), ("console", "store"), ("grpc", "storage"), ("grpc", "store")];
+const FORBIDDEN: &[(&str, &str)] = &[
+    ("console", "storage"),
+    ("console", "store"),
+    ("cosmos", "storage"),
+    ("cosmos", "store"),
+    ("grpc", "storage"),
+    ("grpc", "store"),
+];
 
 /// The folders that must have no cycle, in themselves or in any folder below them.
 const ACYCLIC_FOLDERS: &[&str] = &[
-    "access", "check", "cli", "console", "grpc", "migrate", "model", "query", "server", "service", "store", "storage",
-    "push", "quota",
+    "access", "check", "cli", "console", "cosmos", "grpc", "migrate", "model", "query", "server", "service", "store",
+    "storage", "push", "quota",
 ];
 
 fn layer_violations(imports: &Imports) -> Vec<String> {

@@ -1,0 +1,151 @@
+//! Containers, and what each has beside its items: one partition key range, and no conflicts.
+
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::{
+    definition::{Definition, Given, resource},
+    listing,
+    names::{Names, rid_of, with_database_path},
+    offers::Offer,
+    reply::{Reply, quoted},
+    request::{Request, bare_etag, crosses_partitions, invalid},
+};
+use crate::{
+    model::{ChangeFeed, DEFAULT_RETENTION, DatabaseRid, Error, IndexState, Name, Reason, Result, Schema, Settings},
+    service::ContainerOptions,
+};
+
+fn reply(status: StatusCode, settings: &Settings, resource: &Value) -> Reply {
+    with_database_path(Reply::resource(status, resource), settings.name.container.split_database().0)
+}
+
+pub async fn create(request: &Request<'_>, names: &Names) -> Result<Reply> {
+    let (database, Given { id, default_ttl, definition }) =
+        (names.database(request).await?, Given::parse(request.text()?)?);
+    let admin = request.call.clone().admin(&Name::in_database(&database, &id)?)?;
+    request.catalog.database(&database).await?;
+    let (schema, retention) = (definition.schema()?, definition.feed_retention()?);
+    let indexes = [definition.unique_indexes()?, definition.composite_indexes()?].concat();
+    let options = ContainerOptions {
+        change_feed: Some(if retention.is_some() { ChangeFeed::AllVersions } else { ChangeFeed::Latest }),
+        // Expirations are kept for the same time, so it is never shortened.
+        event_retention: retention.map(|retention| retention.max(DEFAULT_RETENTION)),
+        ..Offer::requested(request)?.options(definition)
+    };
+    let settings = admin.create(schema, default_ttl, options, indexes).await?;
+    Ok(reply(StatusCode::CREATED, &settings, &resource(&settings)))
+}
+
+pub async fn read(request: &Request<'_>, names: &Names) -> Result<Reply> {
+    let settings = names.settings(request).await?;
+    let mut resource = resource(&settings);
+    let wants = ["populatequotainfo", "populatepartitionstatistics"]
+        .map(|what| request.is_set(&format!("x-ms-documentdb-{what}")));
+    if wants == [false; 2] {
+        return Ok(reply(StatusCode::OK, &settings, &resource));
+    }
+    let stats = request.call.clone().monitor(&settings.name.container)?.stats().await?;
+    let (count, kib) = (stats.live_item_count, stats.item_bytes.div_ceil(1024));
+    if wants[1] {
+        resource["statistics"] = json!([{"id": "0", "sizeInKB": kib, "documentCount": count, "partitionKeys": []}]);
+    }
+    let usage = format!("documentsSize={kib};documentsCount={count};collectionSize={kib};");
+    let is_building = settings.indexes.iter().any(|index| index.state == IndexState::Building);
+    Ok(reply(StatusCode::OK, &settings, &resource)
+        .with("x-ms-documentdb-collection-index-transformation-progress", if is_building { 0 } else { 100 })
+        .with("x-ms-resource-usage", usage)
+        .with("x-ms-resource-quota", "documentsSize=-1;documentsCount=-1;collectionSize=-1;"))
+}
+
+/// The definition is replaced whole, so one without `defaultTtl` turns TTL off.
+pub async fn replace(request: &Request<'_>, names: &Names) -> Result<Reply> {
+    let (settings, Given { id, default_ttl, mut definition }) =
+        (names.settings(request).await?, Given::parse(request.text()?)?);
+    let (admin, old) = (request.call.clone().admin(&settings.name.container)?, Definition::stored(&settings));
+    settings.check_etag(request.if_match().as_deref())?;
+    let key_names = |schema: &Schema| schema.key_paths.iter().map(|path| path.names.clone()).collect::<Vec<_>>();
+    if id != settings.name.container.split_database().1
+        || key_names(&definition.schema()?) != key_names(&settings.schema)
+    {
+        return Err(invalid("a container's id and partition key cannot be changed"));
+    }
+    // Python's `replace_container` has no way to repeat the unique keys.
+    if ![Vec::new(), old.unique_indexes()?].contains(&definition.unique_indexes()?) {
+        return Err(invalid("a container's unique keys cannot be changed"));
+    }
+    definition.inherit(&old);
+    let change_feed = match (old.feed_retention()?, definition.feed_retention()?) {
+        (None, Some(_)) => Some(ChangeFeed::AllVersions),
+        (Some(_), None) => Some(settings.change_feed.min(ChangeFeed::Latest)),
+        _ => None,
+    };
+    let event_retention = definition.feed_retention()?.filter(|retention| *retention > settings.event_retention);
+
+    // An index changes no result, so it does no harm if these are made and the rest is then refused.
+    let (before, after) = (old.composite_indexes()?, definition.composite_indexes()?);
+    for index in after.iter().filter(|index| settings.find_index(&index.name).is_err()) {
+        admin.add_index(index.clone()).await?;
+    }
+    let options = ContainerOptions {
+        change_feed,
+        event_retention,
+        definition: Some(definition.to_stored()),
+        ..Default::default()
+    };
+    let settings = admin.redefine(default_ttl, options, request.if_match()).await?;
+    for index in before.iter().filter(|index| !after.contains(index) && settings.find_index(&index.name).is_ok()) {
+        admin.delete_index(&index.name).await?;
+    }
+    Ok(reply(StatusCode::OK, &settings, &resource(&settings)))
+}
+
+pub async fn delete(request: &Request<'_>, names: &Names) -> Result<Reply> {
+    let settings = names.settings(request).await?;
+    request.call.clone().admin(&settings.name.container)?.delete(true, request.if_match()).await?;
+    Ok(Reply::new(StatusCode::NO_CONTENT, ""))
+}
+
+pub async fn list(request: &Request<'_>, names: &Names) -> Result<Reply> {
+    let database = request.catalog.database(&names.database(request).await?).await?.name;
+    let containers =
+        request.catalog.containers_in(&database).await?.iter().map(|settings| resource(settings)).collect();
+    let page =
+        listing::list(request, DatabaseRid::of(&database).to_string(), "DocumentCollections", containers).await?;
+    Ok(with_database_path(page, &database))
+}
+
+pub async fn read_ranges(request: &Request<'_>, names: &Names) -> Result<Reply> {
+    let settings = names.settings(request).await?;
+    let (rid, etag) = (rid_of(&settings), settings.container_id().to_string());
+    // SDKs ask again until they are told that nothing has changed.
+    if request.header("if-none-match").map(bare_etag) == Some(&etag) {
+        return Ok(Reply::new(StatusCode::NOT_MODIFIED, "").with("etag", quoted(&etag)));
+    }
+    let range = json!({
+        "id": "0",
+        "minInclusive": "",
+        "maxExclusive": "FF",
+        "parents": [],
+        "ridPrefix": 0,
+        "throughputFraction": 1,
+        "status": "online",
+        "_rid": rid.range().to_string(),
+        "_self": format!("{}pkranges/{}/", rid.link(), rid.range()),
+        "_etag": quoted(&etag),
+        "_ts": settings.create_time.epoch_seconds(),
+    });
+    Ok(Reply::page(rid, "PartitionKeyRanges", &[range.to_string()], "").with("etag", quoted(&etag)))
+}
+
+/// Every write is made in one place, so none conflicts with another.
+pub async fn list_conflicts(request: &Request<'_>, names: &Names) -> Result<Reply> {
+    if request.is_unrouted_query() && !request.may_cross_partitions() {
+        return Err(crosses_partitions());
+    }
+    listing::list(request, names.container(request).await?.rid.to_string(), "Conflicts", Vec::new()).await
+}
+
+pub fn no_conflict() -> Error {
+    Error::new(Reason::ItemNotFound, "there is no such conflict")
+}
