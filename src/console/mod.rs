@@ -37,7 +37,7 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
         "containers.js" "countdown.js" "dialog.js" "dom.js" "drafts.js" "editor.js" "errors.js" "event.js"
         "expirations.js" "feed.js" "fields.js" "forecast.js" "format.js" "fresh.js" "items.js" "json.js" "keys.js"
         "settings.js" "subscription-dialogs.js" "subscription.js" "subscriptions.js" "ttl.js" "undo.js"
-        "databases.js" "indexes.js" "plan.js";
+        "changes.js" "databases.js" "indexes.js" "live.js" "plan.js";
 };
 
 /// Each request needs its `Arc<service::Connection>` as an extension.

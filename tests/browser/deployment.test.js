@@ -1,41 +1,10 @@
 // The console as it is deployed: on a stored container and the real clock, over TLS and behind a proxy.
 
 import assert from "node:assert/strict";
-import { execFileSync } from "node:child_process";
-import { once } from "node:events";
-import { readFileSync } from "node:fs";
-import { request } from "node:http";
-import { createServer } from "node:https";
-import { join } from "node:path";
-import { pipeline } from "node:stream";
 import { test } from "node:test";
 
 import { dialog, fed, save } from "./page.js";
-import { becomes, follow, press, scratch, sees, serveStored, visit } from "./support.js";
-
-/** The files of a certificate that has signed itself. */
-function certificate() {
-  const [cert, key] = [join(scratch(), "cert.pem"), join(scratch(), "key.pem")];
-  const options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=localhost".split(" ");
-  execFileSync("openssl", [...options, "-out", cert, "-keyout", key], { stdio: "pipe" });
-  return { cert, key };
-}
-
-/** Provides TLS, and serves the console under /lapsedb/. Returns that URL. */
-async function proxy(context, address) {
-  const { cert, key } = certificate();
-  const listener = createServer({ cert: readFileSync(cert), key: readFileSync(key) }, (asked, reply) => {
-    if (!asked.url.startsWith("/lapsedb/")) return reply.writeHead(404).end();
-    const { method, headers, url } = asked;
-    const passed = request(`http://${address}${url.slice("/lapsedb".length)}`, { method, headers }, (answer) =>
-      pipeline(answer, reply.writeHead(answer.statusCode, answer.headers), () => {}),
-    );
-    asked.pipe(passed.on("error", () => reply.destroy()));
-  });
-  context.after(() => listener.close().closeAllConnections());
-  await once(listener.listen(0, "127.0.0.1"), "listening");
-  return `https://127.0.0.1:${listener.address().port}/lapsedb/`;
-}
+import { becomes, certificate, follow, press, proxy, sees, serveStored, visit } from "./support.js";
 
 /** Takes an item from a new container to the feed and a backlog, and seeks past it. */
 async function journey(context, url) {

@@ -4,17 +4,20 @@ import assert from "node:assert/strict";
 import { execFileSync, spawn } from "node:child_process";
 import { randomBytes } from "node:crypto";
 import { once } from "node:events";
-import { mkdtempSync, rmSync } from "node:fs";
+import { mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { request } from "node:http";
+import { createServer as createTlsServer } from "node:https";
 import { connect, createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import process from "node:process";
 import { createInterface } from "node:readline";
+import { pipeline } from "node:stream";
 import { after } from "node:test";
 import { setTimeout } from "node:timers/promises";
 import { URL, fileURLToPath } from "node:url";
 
-import { chromium, firefox } from "playwright-core";
+import { chromium } from "playwright-core";
 
 const PROGRAM = fileURLToPath(new URL("../../target/debug/lapsedb", import.meta.url));
 /** How long to wait for what should happen at once. It only ends a failing test. */
@@ -24,11 +27,6 @@ let launched;
 after(async () => (await launched)?.close());
 
 function launch() {
-  if (process.env.FIREFOX) {
-    // Without name lookups, the browser's own background calls go nowhere.
-    const firefoxUserPrefs = { "network.dns.disabled": true };
-    return firefox.launch({ channel: "moz-firefox", executablePath: process.env.FIREFOX, firefoxUserPrefs });
-  }
   const executablePath = process.env.CHROMIUM ?? execFileSync("which", ["chromium"], { encoding: "utf8" }).trim();
   return chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
 }
@@ -88,12 +86,39 @@ async function start(context, flags) {
   };
 }
 
+/** The files of a certificate that has signed itself. */
+export function certificate() {
+  const [cert, key] = [join(scratch(), "cert.pem"), join(scratch(), "key.pem")];
+  const options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=localhost".split(" ");
+  execFileSync("openssl", [...options, "-out", cert, "-keyout", key], { stdio: "pipe" });
+  return { cert, key };
+}
+
+/** Provides TLS, and serves the console under /lapsedb/. Returns that URL. */
+export async function proxy(context, address) {
+  const { cert, key } = certificate();
+  const listener = createTlsServer({ cert: readFileSync(cert), key: readFileSync(key) }, (asked, reply) => {
+    if (!asked.url.startsWith("/lapsedb/")) return reply.writeHead(404).end();
+    const { method, headers, url } = asked;
+    const passed = request(`http://${address}${url.slice("/lapsedb".length)}`, { method, headers }, (answer) =>
+      pipeline(answer, reply.writeHead(answer.statusCode, answer.headers), () => {}),
+    );
+    asked.pipe(passed.on("error", () => reply.destroy()));
+  });
+  context.after(() => listener.close().closeAllConnections());
+  await once(listener.listen(0, "127.0.0.1"), "listening");
+  return `https://127.0.0.1:${listener.address().port}/lapsedb/`;
+}
+
 /**
  * The test fails on any uncaught error, breach of the content security policy, or request elsewhere.
- * `address` is a host and port, or the page's whole URL.
+ * `address` is a host and port, or the page's whole URL. With LAPSEDB_TEST_PROXY set, the former goes through `proxy`.
  */
 export async function visit(context, address, hash = "", options = {}) {
   const browser = await (launched ??= launch());
+  if (process.env.LAPSEDB_TEST_PROXY && !address.includes("://")) {
+    [address, options] = [await proxy(context, address), { ignoreHTTPSErrors: true, ...options }];
+  }
   const page = await browser.newPage({ viewport: { width: 1360, height: 860 }, ...options });
   const [faults, root] = [[], address.includes("://") ? address : `http://${address}/`];
   page.setDefaultTimeout(PATIENCE);

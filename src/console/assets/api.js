@@ -99,13 +99,14 @@ export async function call(method, request, signal) {
 }
 
 /**
- * The replies of `WatchExpirations`. It ends only by throwing, or when its reader leaves.
- * @param {object} request @param {AbortSignal} signal
- * @returns {AsyncGenerator<{expirations: Expiration[], cursor: string}>}
+ * The replies of a watch. It ends only by throwing, or when its reader leaves.
+ * @template Entry
+ * @param {string} method @param {object} request @param {AbortSignal} signal
+ * @returns {AsyncGenerator<{cursor: string, expirations?: Entry[], changes?: Entry[]}>}
  */
-export async function* watch(request, signal) {
+export async function* watch(method, request, signal) {
   const token = session.token();
-  const response = await post("lapsedb.v1.ExpirationService/WatchExpirations", request, signal);
+  const response = await post(`lapsedb.v1.${method}`, request, signal);
   const reader = /** @type {ReadableStream} */ (response.body).pipeThrough(new TextDecoderStream()).getReader();
   const close = () => reader.cancel().catch(() => {});
   try {

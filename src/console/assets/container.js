@@ -1,6 +1,7 @@
 // One container: its figures, and the tabs under them.
 
 import { Failure, call } from "./api.js";
+import { changesView } from "./changes.js";
 import { observe, repeat, sleep } from "./clock.js";
 import { containerLink, element, empty, fill, write } from "./dom.js";
 import { explain } from "./errors.js";
@@ -15,6 +16,7 @@ import { subscriptionsView } from "./subscriptions.js";
 const TABS = [
   { path: "items", label: "Items", view: itemsView },
   { path: "expirations", label: "Expirations", view: expirationsView },
+  { path: "changes", label: "Changes", view: changesView },
   { path: "subscriptions", label: "Subscriptions", view: subscriptionsView },
   { path: "indexes", label: "Indexes", view: indexesView },
   { path: "settings", label: "Settings", view: settingsView },
@@ -67,7 +69,13 @@ export function containerView(name, signal) {
   );
 
   /** @type {Opened} */
-  const opened = { name, refresh, adopt, feed: new Feed(name) };
+  const opened = {
+    name,
+    refresh,
+    adopt,
+    expirations: new Feed("ExpirationService/WatchExpirations", name),
+    changes: new Feed("ChangeFeedService/WatchChanges", name),
+  };
   let [controlled, tabLife, tab] = [true, new AbortController(), TABS[0]];
 
   let reads = 0;
@@ -110,7 +118,7 @@ export function containerView(name, signal) {
   }
 
   // The second reading comes soon, to tell whether the server's clock is running.
-  const ready = refresh().then(() => opened.feed.mark(opened.stats, signal));
+  const ready = refresh().then(() => opened.expirations.mark(opened.stats, signal));
   ready.then(() => sleep(200, signal)).then(() => repeat(1500, signal, refresh));
   signal.addEventListener("abort", () => tabLife.abort());
 

@@ -1,4 +1,4 @@
-// An expiration in a table, be it the feed's or a subscription's.
+// An expiration or a change in a table, be it a feed's or a subscription's.
 
 import { coloured } from "./code.js";
 import { element, fact } from "./dom.js";
@@ -10,16 +10,16 @@ const KEPT_CHARACTERS = 16_000;
 /** The first shows only in a table whose parent has the class `sharded`. */
 export const EVENT_COLUMNS = [["Shard", "shard optional"], ["Sequence", "sequence optional"], ["Id and item"]];
 
-/** Drops the part of a long item that is never shown. @param {Expiration} expiration */
+/** Drops the part of a long item that is never shown. @param {FeedEntry} entry */
 export function shorten({ item }) {
   // A bare slice would keep all of the text alive.
   if (item.json.length > KEPT_CHARACTERS) item.json = structuredClone(item.json.slice(0, KEPT_CHARACTERS));
 }
 
-/** @param {Expiration} expiration */
-export function eventCells(expiration) {
-  shorten(expiration);
-  const { shard, sequence, cursor, item, recordTime, damaged } = expiration;
+/** @param {Expiration | Change} entry */
+export function eventCells(entry) {
+  shorten(entry);
+  const { shard, cursor, item, recordTime, damaged } = entry;
   const line = element(
     "summary",
     "clip",
@@ -43,7 +43,7 @@ export function eventCells(expiration) {
   };
   return [
     element("td", "muted shard optional", String(shard)),
-    element("td", "muted optional", format.number(sequence)),
+    element("td", "muted optional", format.number("sequence" in entry ? entry.sequence : entry.number)),
     element("td", {}, details),
   ];
 }

@@ -1,23 +1,24 @@
-// Follows a container's log of expirations, and keeps the latest few.
+// Follows a container's expirations or its changes, and keeps the latest few.
 //
 // A browser has six connections to a host for all of its tabs, so the feed holds one only while it
-// can be seen. Its cursor makes that, like a lost connection, cost no expiration.
+// can be seen. Its cursor makes that, like a lost connection, cost no entry.
 
 import { Failure, watch } from "./api.js";
 import { sleep } from "./clock.js";
 import { shorten } from "./event.js";
 
-export const KEPT_EXPIRATIONS = 200;
+export const KEPT_ENTRIES = 200;
 /** A log no longer than this is shown from its start. */
 const SHORT_LOG = 2000;
 
+/** @template {FeedEntry} Entry */
 export class Feed {
-  /** Oldest first. @type {Expiration[]} */
-  expirations = [];
+  /** Oldest first. @type {Entry[]} */
+  entries = [];
   received = 0;
   /** Whether any came from a shard other than the first. */
   isSharded = false;
-  /** How many were trimmed from the log before they could be read. */
+  /** How many were trimmed from the log before they could be read, or NaN if the server did not say. */
   missed = 0;
   /** @type {"Connecting" | "Live" | "Reconnecting" | "Stopped"} */
   state = "Connecting";
@@ -25,11 +26,12 @@ export class Feed {
   failure;
   /** @type {{cursor?: string, fromOldest?: boolean}} */
   #position = {};
-  #container;
+  #watch;
 
-  /** @param {string} container */
-  constructor(container) {
-    this.#container = container;
+  /** @param {string} method @param {string} container */
+  constructor(method, container) {
+    /** @param {object} position @param {AbortSignal} signal @returns {ReturnType<typeof watch<Entry>>} */
+    this.#watch = (position, signal) => watch(method, { container, ...position }, signal);
   }
 
   /**
@@ -39,7 +41,7 @@ export class Feed {
   async mark(stats, signal) {
     if (stats && Number(stats.retainedExpirationCount) <= SHORT_LOG) return this.rewind(true);
     try {
-      for await (const { cursor } of watch({ container: this.#container }, signal)) {
+      for await (const { cursor } of this.#watch({}, signal)) {
         this.#position = { cursor };
         break;
       }
@@ -50,7 +52,7 @@ export class Feed {
 
   /** @param {boolean} fromOldest Otherwise from now. */
   rewind(fromOldest) {
-    [this.#position, this.expirations, this.received, this.missed] = [{ fromOldest }, [], 0, 0];
+    [this.#position, this.entries, this.received, this.missed] = [{ fromOldest }, [], 0, 0];
     this.isSharded = false;
   }
 
@@ -59,9 +61,9 @@ export class Feed {
     [this.state, this.failure] = ["Connecting", undefined];
     for (let pause = 250; !signal.aborted; pause = Math.min(2 * pause, 4000)) {
       try {
-        for await (const { expirations, cursor } of watch({ container: this.#container, ...this.#position }, signal)) {
+        for await (const { expirations, changes, cursor } of this.#watch(this.#position, signal)) {
           [this.#position, this.state, this.failure, pause] = [{ cursor }, "Live", undefined, 250];
-          this.#keep(expirations);
+          this.#keep(expirations ?? changes ?? []);
         }
       } catch (error) {
         if (signal.aborted) return;
@@ -83,15 +85,15 @@ export class Feed {
     }
   }
 
-  /** @param {Expiration[]} expirations */
-  #keep(expirations) {
-    this.received += expirations.length;
-    this.isSharded ||= expirations.some(({ shard }) => shard > 0);
+  /** @param {Entry[]} entries */
+  #keep(entries) {
+    this.received += entries.length;
+    this.isSharded ||= entries.some(({ shard }) => shard > 0);
     // Shards are read one after another, so the last to arrive need not be the latest.
-    const all = this.expirations.concat(expirations);
-    this.expirations = all
+    const all = this.entries.concat(entries);
+    this.entries = all
       .sort((one, other) => Date.parse(one.recordTime) - Date.parse(other.recordTime))
-      .slice(-KEPT_EXPIRATIONS);
-    this.expirations.forEach(shorten);
+      .slice(-KEPT_ENTRIES);
+    this.entries.forEach(shorten);
   }
 }

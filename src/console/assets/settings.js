@@ -2,6 +2,7 @@
 
 import { call } from "./api.js";
 import { settingsCard } from "./card.js";
+import { CHANGE_FEED } from "./changes.js";
 import { repeat } from "./clock.js";
 import { deleteContainer } from "./containers.js";
 import { about, ask } from "./dialog.js";
@@ -24,6 +25,7 @@ export function settingsView(opened, signal) {
       view,
       settingsCard(opened, latest, timeToLive(latest), signal),
       settingsCard(opened, latest, OTHERS, signal),
+      settingsCard(opened, latest, CHANGE_FEED, signal),
       removal(latest),
     );
   });
@@ -67,7 +69,8 @@ const OTHERS = {
     };
     const loss =
       `keeps expirations for ${format.duration(before)}. All that are older than ${format.duration(retention)} ` +
-      "will be erased for good, unless a subscription still holds them. No watch or seek can go back to them.";
+      "will be erased for good, unless a subscription still holds them. No watch or seek can go back to them." +
+      (container.changeFeed === "CHANGE_FEED_ALL_VERSIONS" ? " The change feed loses its older changes too." : "");
     const question = {
       title: "Erase older expirations?",
       body: [about(container.name, loss)],

@@ -15,6 +15,7 @@ interface Container {
   defaultTimeToLive?: number;
   requestUnitsPerSecond: number;
   keyOnlyEvents: boolean;
+  changeFeed: string;
   eventRetention: string;
   etag: string;
 }
@@ -43,13 +44,21 @@ interface Item {
   deadlineSource: string;
 }
 
-interface Expiration {
+interface FeedEntry {
   shard: number;
-  sequence: string;
   cursor: string;
   item: Item;
   recordTime: string;
   damaged: boolean;
+}
+
+interface Expiration extends FeedEntry {
+  sequence: string;
+}
+
+interface Change extends FeedEntry {
+  number: string;
+  cause: string;
 }
 
 interface Forecast {
@@ -153,5 +162,6 @@ interface Opened {
   adopt(container: Container): void;
   /** Reads `stats` again. */
   refresh(): Promise<void>;
-  feed: import("./feed.js").Feed;
+  expirations: import("./feed.js").Feed<Expiration>;
+  changes: import("./feed.js").Feed<Change>;
 }
