@@ -39,31 +39,17 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, connection: &Connection, output: Output) -> Result<()> {
-        let get = async |container, index| {
-            let request = GetIndexRequest { container, index };
-            anyhow::Ok(call!(connection.admin.get_index(request))?.index.unwrap_or_default())
-        };
         match self {
             Self::Create { container, index, paths, unique, no_wait } => {
                 let request = CreateIndexRequest { container, index, paths, unique };
-                let mut index = call!(connection.admin.create_index(request))?.index.unwrap_or_default();
-                while index.state() == IndexState::Building && !no_wait {
-                    tokio::time::sleep(POLL_INTERVAL).await;
-                    index = get(index.container, index.name).await?;
-                }
-                if index.state() == IndexState::Failed {
-                    let failure = index.failure;
-                    return Err(
-                        Exit::Refused.because(format!("the index failed: {failure}; delete it before you try again"))
-                    );
-                }
-                output.one(&index)
+                let index = call!(connection.admin.create_index(request))?.index.unwrap_or_default();
+                output.one(&if no_wait { index } else { built(connection, index).await? })
             }
             Self::List { container } => {
                 let request = ListIndexesRequest { container };
                 output.many(&call!(connection.admin.list_indexes(request))?.indexes)
             }
-            Self::Show { container, index } => output.one(&get(container, index).await?),
+            Self::Show { container, index } => output.one(&get(connection, container, index).await?),
             Self::Delete { container, index } => {
                 let request = DeleteIndexRequest { container, index };
                 call!(connection.admin.delete_index(request))?;
@@ -71,6 +57,24 @@ impl Command {
             }
         }
     }
+}
+
+async fn get(connection: &Connection, container: String, index: String) -> Result<Index> {
+    let request = GetIndexRequest { container, index };
+    Ok(call!(connection.admin.get_index(request))?.index.unwrap_or_default())
+}
+
+/// Waits until the index is ready, and fails if its build does.
+pub async fn built(connection: &Connection, mut index: Index) -> Result<Index> {
+    while index.state() == IndexState::Building {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        index = get(connection, index.container, index.name).await?;
+    }
+    if index.state() == IndexState::Failed {
+        let failure = index.failure;
+        return Err(Exit::Refused.because(format!("the index failed: {failure}; delete it before you try again")));
+    }
+    Ok(index)
 }
 
 fn state(index: &Index) -> String {

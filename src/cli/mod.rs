@@ -4,6 +4,7 @@
 //! the gRPC API, through a [`connection`]. Results go to standard output by way of [`output`], and
 //! all else to standard error. An error becomes a message and an exit code in [`exit`].
 
+mod apply;
 mod backup;
 mod check;
 mod connection;
@@ -79,6 +80,8 @@ enum ClientCommand {
     /// Change a container's default time to live
     #[command(subcommand)]
     Ttl(ttl::Command),
+    /// Make containers, indexes and subscriptions match a file
+    Apply(apply::Arguments),
     /// Read and write items
     Item(item::Arguments),
     /// Run a SQL query over a container's live items
@@ -171,6 +174,7 @@ impl ClientCommand {
             Self::Container(command) => command.run(connection, output).await,
             Self::Database(command) => command.run(connection, output).await,
             Self::Ttl(command) => command.run(connection, output).await,
+            Self::Apply(arguments) => arguments.run(connection, output).await,
             Self::Item(arguments) => arguments.run(connection, output).await,
             Self::Index(command) => command.run(connection, output).await,
             Self::Query(arguments) => arguments.run(connection, output).await,

@@ -22,7 +22,7 @@ mod transport;
 mod wire;
 
 pub use self::{
-    decode::MOST_ELEMENTS,
+    decode::{DESCRIPTORS, MOST_ELEMENTS},
     handler::Requests,
     methods::{Method, Planes},
     transport::Grpc,

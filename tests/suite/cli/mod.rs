@@ -1,6 +1,7 @@
 //! The command line, against the real program.
 
 mod access;
+mod apply;
 mod backup;
 mod backup_parts;
 mod check;

@@ -1,0 +1,189 @@
+//! Compares what is wanted with what the server has. It changes nothing.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use tonic::Code;
+
+use super::{
+    fields::{self, Change},
+    file::place,
+    rehearsal::{Made, Wanted},
+    step::{Request, Step},
+};
+use crate::{
+    cli::{
+        connection::{Connection, call},
+        exit::Exit,
+        output::counted,
+    },
+    proto::*,
+};
+
+/// The steps, in the order in which they must be taken.
+pub async fn plan(connection: &Connection, wanted: &[Wanted], prune: bool) -> Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    for wanted in wanted {
+        let Made { request, result } = &wanted.container;
+        match call!(connection.admin.get_container(GetContainerRequest { container: result.name.clone() })) {
+            Ok(found) => steps.extend(existing(connection, &found.container.unwrap_or_default(), wanted).await?),
+            Err(status) if status.code() == Code::NotFound => {
+                let changes = fields::changes("Container", &Container::default(), result)?;
+                let request = CreateContainerRequest { container: result.name.clone(), ..request.clone() };
+                steps.push(Step { request: Request::CreateContainer(request), changes, loss: None });
+                steps.extend(subscriptions(&[], wanted)?.into_iter().chain(indexes(&[], wanted)?));
+            }
+            Err(status) => return Err(status.into()),
+        }
+    }
+    if prune {
+        steps.extend(unnamed(connection, wanted).await?);
+    }
+    Ok(steps)
+}
+
+async fn existing(connection: &Connection, live: &Container, wanted: &Wanted) -> Result<Vec<Step>> {
+    let (result, container) = (&wanted.container.result, || live.name.clone());
+    let (changes, others) = fields::updatable("Container", fields::changes("Container", live, result)?)?;
+    let (ttl, fixed): (Vec<_>, Vec<_>) = others.into_iter().partition(|change| change.field == "default_time_to_live");
+    check_fixed(&fixed, &place(&live.name, None))?;
+
+    let found = call!(connection.admin.list_subscriptions(ListSubscriptionsRequest { container: container() }))?;
+    let mut steps = subscriptions(&found.subscriptions, wanted)?;
+    if !changes.is_empty() {
+        // With the etag, what was judged to lose nothing is what is changed.
+        let request = UpdateContainerRequest { container: container(), etag: live.etag.clone(), ..Default::default() };
+        let request = Request::UpdateContainer(fields::update("Container", request, result, &changes)?);
+        // A filter that reads items cannot go with key-only events, so whichever of them goes away goes first.
+        let position = if result.key_only_events() { steps.len() } else { 0 };
+        steps.insert(position, Step { request, changes, loss: container_loss(live, result) });
+    }
+    // After the subscriptions, so that a new one hears of what this expires.
+    if !ttl.is_empty() {
+        let count = expiring_count(connection, result).await?;
+        steps.push(Step {
+            request: Request::SetTtl { container: container(), seconds: result.default_time_to_live },
+            changes: ttl,
+            loss: (count > 0).then(|| format!("expires {} at once", counted(count, "live item"))),
+        });
+    }
+    let found = call!(connection.admin.list_indexes(ListIndexesRequest { container: container() }))?;
+    steps.extend(indexes(&found.indexes, wanted)?);
+    Ok(steps)
+}
+
+fn check_fixed(fixed: &[Change], place: &str) -> Result<()> {
+    let Some(Change { field, from, to }) = fixed.first() else { return Ok(()) };
+    Err(Exit::Refused.because(format!(
+        "{place} has {field} {from} and the file means {to}, but that is fixed at creation; correct the file, \
+         or delete it yourself. Nothing was changed"
+    )))
+}
+
+fn length(duration: Option<prost_types::Duration>) -> (i64, i32) {
+    duration.map_or((i64::MAX, 0), |duration| (duration.seconds, duration.nanos))
+}
+
+fn container_loss(live: &Container, wanted: &Container) -> Option<String> {
+    let losses = [
+        (
+            length(wanted.event_retention) < length(live.event_retention),
+            "discards what is older than the new retention",
+        ),
+        (wanted.change_feed < live.change_feed, "discards what the change feed no longer keeps"),
+    ];
+    let found: Vec<_> = losses.into_iter().filter_map(|(applies, loss)| applies.then_some(loss)).collect();
+    (!found.is_empty()).then(|| found.join(", and "))
+}
+
+async fn expiring_count(connection: &Connection, wanted: &Container) -> Result<i64> {
+    let Some(seconds) = wanted.default_time_to_live else { return Ok(0) };
+    let container = wanted.name.clone();
+    let request = SetDefaultTimeToLiveRequest { container, seconds, validate_only: true, ..Default::default() };
+    Ok(call!(connection.admin.set_default_time_to_live(request))?.expiring_item_count())
+}
+
+/// Deletions come first, here and for indexes, to make room within the limit on their number.
+fn subscriptions(live: &[Subscription], wanted: &Wanted) -> Result<Vec<Step>> {
+    let (mut steps, container) = (Vec::new(), || wanted.container.result.name.clone());
+    for live in live.iter().filter(|live| wanted.subscriptions.iter().all(|made| made.result.name != live.name)) {
+        let request =
+            DeleteSubscriptionRequest { container: container(), subscription: live.name.clone(), force: true };
+        let (backlog, dead_letters) = (live.backlog_count(), counted(live.dead_letter_count(), "dead letter"));
+        let loss = format!("deletes it, with a backlog of {backlog} and {dead_letters}");
+        steps.push(Step::deletion(Request::DeleteSubscription(request), loss));
+    }
+    for Made { request, result } in &wanted.subscriptions {
+        let Some(live) = live.iter().find(|live| live.name == result.name) else {
+            let changes = fields::changes("Subscription", &Subscription::default(), result)?;
+            let request = CreateSubscriptionRequest { container: container(), ..request.clone() };
+            steps.push(Step { request: Request::CreateSubscription(request), changes, loss: None });
+            continue;
+        };
+        let (changes, fixed) = fields::updatable("Subscription", fields::changes("Subscription", live, result)?)?;
+        check_fixed(&fixed, &place(&container(), Some(("subscription", &live.name))))?;
+        if changes.is_empty() {
+            continue;
+        }
+        let update = UpdateSubscriptionRequest {
+            container: container(),
+            subscription: live.name.clone(),
+            // The server never shows a secret, so it cannot be compared. It goes with a new endpoint.
+            push_secret: Some(request.push_secret.clone())
+                .filter(|secret| !secret.is_empty() && live.push_endpoint != result.push_endpoint),
+            ..Default::default()
+        };
+        let loss = (length(result.max_backlog_age) < length(live.max_backlog_age))
+            .then(|| "drops the unacknowledged expirations that are older than the new max_backlog_age".to_owned());
+        let request = Request::UpdateSubscription(fields::update("Subscription", update, result, &changes)?);
+        steps.push(Step { request, changes, loss });
+    }
+    Ok(steps)
+}
+
+/// An index cannot be updated, so one that differs or has failed is deleted and created again.
+fn indexes(live: &[Index], wanted: &Wanted) -> Result<Vec<Step>> {
+    let (mut steps, mut kept, container) = (Vec::new(), Vec::new(), || wanted.container.result.name.clone());
+    for live in live {
+        let loss = match wanted.indexes.iter().find(|made| made.result.name == live.name) {
+            None => "deletes it",
+            Some(_) if live.state() == IndexState::Failed => "it has failed, and is deleted to be built again",
+            Some(made) if !fields::changes("Index", live, &made.result)?.is_empty() => {
+                "it is deleted to be built again, and serves and enforces nothing meanwhile"
+            }
+            Some(_) => {
+                kept.push(&live.name);
+                continue;
+            }
+        };
+        let request = DeleteIndexRequest { container: container(), index: live.name.clone() };
+        steps.push(Step::deletion(Request::DeleteIndex(request), loss.to_owned()));
+    }
+    for Made { request, result } in wanted.indexes.iter().filter(|made| !kept.contains(&&made.result.name)) {
+        let changes = fields::changes("Index", &Index::default(), result)?;
+        let request = CreateIndexRequest { container: container(), ..request.clone() };
+        steps.push(Step { request: Request::CreateIndex(request), changes, loss: None });
+    }
+    Ok(steps)
+}
+
+async fn unnamed(connection: &Connection, wanted: &[Wanted]) -> Result<Vec<Step>> {
+    let named: HashSet<_> = wanted.iter().map(|wanted| &wanted.container.result.name).collect();
+    let (mut steps, mut request) = (Vec::new(), ListContainersRequest { page_size: 1000, ..Default::default() });
+    loop {
+        let page = call!(connection.admin.list_containers(request))?;
+        for Container { name: container, etag, .. } in
+            page.containers.into_iter().filter(|live| !named.contains(&live.name))
+        {
+            let stats =
+                call!(connection.admin.get_container_stats(GetContainerStatsRequest { container: container.clone() }))?;
+            let loss = format!("deletes it, with {}", counted(stats.live_item_count(), "live item"));
+            let request = DeleteContainerRequest { container, etag, force: true };
+            steps.push(Step::deletion(Request::DeleteContainer(request), loss));
+        }
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            return Ok(steps);
+        }
+    }
+}
