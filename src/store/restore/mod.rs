@@ -299,8 +299,9 @@ fn occupied(options: Options) -> Error {
 mod tests {
     use super::*;
     use crate::{
-        model::{NewContainer, ShardName},
+        model::{NewContainer, ShardName, Start},
         storage::{backup::Encoder, embedded::Embedded},
+        store::{Admin, Store, WatchRequest},
     };
 
     fn backup(time: Timestamp) -> Vec<u8> {
@@ -347,6 +348,23 @@ mod tests {
         restore(&storage, &clock, &file[..], b).unwrap();
         assert_eq!(marks(&storage), [false, false]);
         assert_eq!(storage.snapshot().unwrap().all_shards().unwrap()[..1], first);
+    }
+
+    /// Its position may be past the restored log's end, so it would miss the next expirations.
+    #[tokio::test]
+    async fn a_watch_that_slept_through_a_deletion_and_a_restore_ends() {
+        let (file, clock, name) = (backup(Timestamp(5)), Clock::system(), Name::from("a".to_owned()));
+        let options = Options { container: Some(&name), accept_clock: true, ..Options::default() };
+        let store = Store::start(Box::new(Embedded::in_memory().unwrap()), clock.clone(), false).unwrap();
+        restore(&*store.actor().storage, &clock, &file[..], options).unwrap();
+        let request = WatchRequest { start: Start::Now, partition: None, id_prefix: String::new(), condition: None };
+        let mut watch = store.watch(&name, request).await.unwrap();
+        watch.read(1).await.unwrap();
+
+        store.administer(&name, Admin::Delete { force: true }, None, None).await.unwrap();
+        restore(&*store.actor().storage, &clock, &file[..], options).unwrap();
+        assert_eq!(watch.read(1).await.err().unwrap().reason(), "CONTAINER_NOT_FOUND");
+        store.abandon();
     }
 
     #[test]
