@@ -8,6 +8,7 @@ mod api;
 mod cli;
 mod cluster;
 mod console;
+mod deploy;
 mod layers;
 mod program;
 mod support;
