@@ -107,7 +107,12 @@ impl Answers {
     /// Asserts that every read gives what the old program gave. It changes nothing.
     pub async fn check_reads(&self, client: &Client) {
         let old: Container = decode(&self.container);
-        let container = Container { partition_key_paths: vec![old.partition_key_path.clone()], shard_count: 1, ..old };
+        let container = Container {
+            partition_key_paths: vec![old.partition_key_path.clone()],
+            shard_count: 1,
+            change_feed: ChangeFeed::Off.into(),
+            ..old
+        };
         assert_eq!(client.stats().await.container, Some(container));
         let (items, log) = (decode_all::<Item>(&self.items), decode_all::<Expiration>(&self.log));
         assert_eq!((items.len(), log.len()), (30, 12));
