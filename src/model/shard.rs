@@ -94,7 +94,7 @@ impl Shard {
             self.begin_feed_pass();
         }
         self.close_empty_change_log();
-        self.state.wake_subscribers();
+        self.state.wake_feed_readers();
     }
 
     /// For a shard that is loaded with its items, and without its feed's entries.

@@ -12,13 +12,16 @@ pub struct State {
     pub items: Items,
     pub log: Log,
     pub budget: Budget,
-    /// Changes whenever a waiting subscriber should look again.
+    /// Its lower half changes whenever a waiting subscriber should look again, and its upper half whenever a
+    /// reader of the change feed should. So writes do not wake those who wait for expirations.
     pub signal: u64,
     pub postdating: Option<Postdating>,
     pub feed: Feed,
 }
 
 impl State {
+    pub const SUBSCRIBER_BITS: u64 = (1 << 32) - 1;
+
     pub fn new(signal: u64, now: Timestamp) -> Self {
         Self {
             floor: now,
@@ -55,6 +58,10 @@ impl State {
 
     pub fn wake_subscribers(&mut self) {
         self.signal = self.signal.wrapping_add(1);
+    }
+
+    pub fn wake_feed_readers(&mut self) {
+        self.signal = self.signal.wrapping_add(Self::SUBSCRIBER_BITS + 1);
     }
 }
 

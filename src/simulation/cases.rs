@@ -11,10 +11,10 @@ use super::{
     tasks::{Call, Tasks},
 };
 use crate::{
-    model::{Action, Body, Document, ItemKey, Result, Start, limits},
+    model::{Action, Body, ChangeFeed, Document, ItemKey, Result, Start, limits},
     quota::{Holder, NestedQuota},
     storage::Lane,
-    store::{PullRequest, Step, Store, Ticket},
+    store::{FeedRequest, PullRequest, Step, Store, Ticket, WatchRequest},
 };
 
 struct Rig {
@@ -164,6 +164,33 @@ fn one_event_wakes_one_of_many_waiting_pulls() {
     tasks.poll(&rig.clock);
     rig.step();
     assert_eq!(tasks.poll(&rig.clock).len(), 1);
+}
+
+fn turn_feed_on(rig: &Rig) -> FeedRequest {
+    rig.send(Request::Update(Options { rate: 0, key_only: false, feed: ChangeFeed::Latest, retention: HOUR })).unwrap();
+    FeedRequest { feed: None, start: Start::Oldest, partition: None, key_filter: None }
+}
+
+#[test]
+fn a_write_wakes_the_readers_of_the_feed_and_not_those_of_expirations() {
+    let rig = Rig::new(0);
+    let mut changes = rig.call(rig.store.watch_feed(&name(0), turn_feed_on(&rig))).unwrap();
+    let request = WatchRequest { start: Start::Now, partition: None, id_prefix: String::new(), condition: None };
+    let mut expirations = rig.call(rig.store.watch(&name(0), request)).unwrap();
+    rig.call(changes.read(1, 1)).unwrap();
+    rig.call(expirations.read(1)).unwrap();
+    rig.send(upsert(0)).unwrap();
+    assert_eq!([changes.ready().now_or_never(), expirations.ready().now_or_never()], [Some(()), None]);
+}
+
+#[test]
+fn a_page_of_a_feed_that_is_being_filled_is_refused_and_not_empty() {
+    let rig = Rig::new(0);
+    (0..600).for_each(|id| drop(rig.send(upsert(id)).unwrap()));
+    let mut changes = rig.call(rig.store.watch_feed(&name(0), turn_feed_on(&rig))).unwrap();
+    assert_eq!(rig.call(changes.read_page(1000, 1 << 20)).unwrap_err().reason(), "CHANGE_FEED_BUILDING");
+    rig.step();
+    assert_eq!(rig.call(changes.read_page(1000, 1 << 20)).unwrap().changes.len(), 600);
 }
 
 #[test]

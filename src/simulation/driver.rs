@@ -21,7 +21,7 @@ use super::{
     workload::{Dice, Profile, partitions},
 };
 use crate::{
-    model::{Error, Kind, Reason, ShardName, Subscription, Timestamp},
+    model::{ChangeFeed, Error, Kind, Reason, ShardName, Subscription, Timestamp},
     storage::Lane,
     store::{Step, Store},
 };
@@ -33,6 +33,8 @@ const CROWD: usize = 120;
 /// The most items that one step may purge, and a mass expiry of more than that.
 const STEP_PURGE: usize = 512 + CONTAINERS + CROWD;
 const MASS: u16 = 2500;
+/// More items than two steps of a pass take.
+const LARGE_FEED: u16 = 1100;
 /// Background work may rest this long after a failed commit.
 const REST: i64 = 250;
 /// A store that takes more steps than this while time stands still is spinning.
@@ -491,6 +493,9 @@ impl Driver {
         if self.dice.one_in(40) {
             self.expire_en_masse();
         }
+        if self.dice.one_in(15) {
+            self.switch_a_large_feed();
+        }
         for container in 0..CONTAINERS {
             self.send(container, Request::SetDefault { default: Some(1), force: true });
         }
@@ -511,21 +516,50 @@ impl Driver {
     /// More items expire at once than a step may purge, while another container is written to.
     fn expire_en_masse(&mut self) {
         self.report.count("mass expiries", 1);
-        let options = Options { rate: 0, key_only: false, feed: self.dice.pick(self.profile.feeds), retention: MINUTE };
-        self.send(0, Request::Delete { force: true });
-        self.send(0, Request::Create { default: Some(1), options, shard_count: self.profile.shard_count });
+        let feed = self.dice.pick(self.profile.feeds);
+        self.load(feed, Some(1), MASS);
+        self.clock.advance(SECOND);
+        self.send(1, Request::Write(self.edit(1, 0, Verb::Upsert(Value::default()))));
         self.drain_after(0);
-        let partitions = self.partitions;
-        let edit = |container: usize, id| {
-            Edit::new(Key { partition: partitions[container][0], id }, Verb::Upsert(Value::default()))
-        };
-        for first in (0..MASS).step_by(100) {
-            self.send(0, Request::Batch((first..first + 100).map(|id| edit(0, id)).collect()));
+    }
+
+    /// The feed is turned on, up, down and off over so many items that its passes take several steps.
+    fn switch_a_large_feed(&mut self) {
+        self.load(ChangeFeed::Off, None, LARGE_FEED);
+        for _ in 0..40 {
+            if self.dice.one_in(3) {
+                let feed = self.dice.pick(&[ChangeFeed::Off, ChangeFeed::Latest, ChangeFeed::AllVersions]);
+                self.send(0, Request::Update(Options { rate: 0, key_only: false, feed, retention: MINUTE }));
+            }
+            for _ in 0..self.dice.below(4) {
+                let id = self.dice.below(LARGE_FEED.into()) as u16;
+                let verb = self.dice.pick(&[Verb::Upsert(Value::default()), Verb::Touch(None), Verb::Delete]);
+                self.send(0, Request::Write(self.edit(0, id, verb)));
+            }
+            (0..6).for_each(|_| self.move_feed_follower());
+            self.step(false);
+            if self.dice.one_in(20) {
+                self.restart(false);
+            }
         }
         self.drain_after(0);
-        self.clock.advance(SECOND);
-        self.send(1, Request::Write(edit(1, 0)));
+    }
+
+    /// Makes the first container anew, with `count` items in one partition.
+    fn load(&mut self, feed: ChangeFeed, default: Option<i32>, count: u16) {
+        let options = Options { rate: 0, key_only: false, feed, retention: MINUTE };
+        self.send(0, Request::Delete { force: true });
+        self.send(0, Request::Create { default, options, shard_count: self.profile.shard_count });
         self.drain_after(0);
+        for first in (0..count).step_by(100) {
+            let edits = (first..first + 100).map(|id| self.edit(0, id, Verb::Upsert(Value::default())));
+            self.send(0, Request::Batch(edits.collect()));
+        }
+        self.drain_after(0);
+    }
+
+    fn edit(&self, container: usize, id: u16, verb: Verb) -> Edit {
+        Edit::new(Key { partition: self.partitions[container][0], id }, verb)
     }
 
     fn drain_after(&mut self, wait: i64) {

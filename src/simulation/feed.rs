@@ -119,7 +119,7 @@ impl Model {
         let logged = || stored.iter().filter(|entry| feed.has_logged(entry));
         let least = if self.options.feed == ChangeFeed::Off { 0 } else { self.entries.len() };
         let is_needed = (least..=least + 2 * retained.len()).contains(&stored.len());
-        check!(Changes, is_needed && logged().count() == retained.len(), "the feed holds {stored:?}");
+        check!(Changes, is_needed && logged().count() == retained.len(), "the feed has {} entries", stored.len());
         stored.len() + logged().filter_map(FeedEntry::kept_body).count()
     }
 

@@ -4,21 +4,35 @@ use futures_util::{FutureExt, future::select_all};
 use tokio::sync::watch::Receiver;
 
 use super::{local::Local, view::View};
+use crate::model::State;
 
 pub struct Signals {
-    receivers: Vec<Receiver<Option<u64>>>,
+    /// Each has the signal that it had when the wait began.
+    receivers: Vec<(Receiver<Option<u64>>, Option<u64>)>,
+    /// The bits of a signal that matter.
+    mask: u64,
     has_come: bool,
 }
 
 impl Signals {
     /// For the commits that a view has not seen.
     pub fn after(view: &View) -> Self {
-        let mut signals = Self { receivers: Vec::new(), has_come: false };
+        Self::masked(view, State::SUBSCRIBER_BITS)
+    }
+
+    /// The same, for a reader of the change feed.
+    pub fn of_feed(view: &View) -> Self {
+        Self::masked(view, !State::SUBSCRIBER_BITS)
+    }
+
+    fn masked(view: &View, mask: u64) -> Self {
+        let mut signals = Self { receivers: Vec::new(), mask, has_come: false };
         for part in &view.parts {
-            let mut receiver = part.local.subscribe();
+            let (receiver, seen) = (subscribe(&part.local), part.shard.state.signal);
             // Signals count up from a random start, and may wrap.
-            let is_later = |announced: u64| announced.wrapping_sub(part.shard.state.signal).cast_signed() > 0;
-            signals.has_come |= receiver.borrow_and_update().is_none_or(is_later);
+            let is_later = |announced: u64| announced.wrapping_sub(seen).cast_signed() > 0;
+            signals.has_come |=
+                receiver.1.is_none_or(|announced| is_later(announced) && (announced ^ seen) & mask != 0);
             signals.receivers.push(receiver);
         }
         signals
@@ -26,7 +40,7 @@ impl Signals {
 
     /// For one shard's commits from now on.
     pub fn of(local: &Local) -> Self {
-        Self { receivers: vec![local.subscribe()], has_come: false }
+        Self { receivers: vec![subscribe(local)], mask: State::SUBSCRIBER_BITS, has_come: false }
     }
 
     /// Ends the wait before it begins.
@@ -37,9 +51,21 @@ impl Signals {
     /// It is safe to cancel.
     pub async fn wait(&mut self) {
         if !self.has_come {
-            // If a sender is gone so is the container, as the next read will find.
-            let _ = select_all(self.receivers.iter_mut().map(|receiver| receiver.changed().boxed())).await;
+            let mask = self.mask;
+            select_all(self.receivers.iter_mut().map(|(receiver, first)| change(receiver, *first, mask).boxed())).await;
             self.has_come = true;
         }
     }
+}
+
+fn subscribe(local: &Local) -> (Receiver<Option<u64>>, Option<u64>) {
+    let mut receiver = local.subscribe();
+    let first = *receiver.borrow_and_update();
+    (receiver, first)
+}
+
+/// If the sender is gone so is the container, as the next read will find.
+async fn change(receiver: &mut Receiver<Option<u64>>, first: Option<u64>, mask: u64) {
+    let masked = |signal: Option<u64>| signal.map(|signal| signal & mask);
+    while receiver.changed().await.is_ok() && masked(*receiver.borrow_and_update()) == masked(first) {}
 }

@@ -54,7 +54,7 @@ impl Store {
             let feed = view.settings().change_feed.serve(feed)?;
             let since = if let Start::At(time) = start { Some(time) } else { None };
             let selection = Arc::new(Selection { feed, prefix: view.prefix(partition.as_ref())?, key_filter, since });
-            let (cursor, mut signals) = (feed::resolve(&view, feed, &start)?, Signals::after(&view));
+            let (cursor, mut signals) = (feed::resolve(&view, feed, &start)?, Signals::of_feed(&view));
             signals.raise();
             Ok(FeedWatch { store, name, epoch: view.first().shard.epoch(), selection, cursor, signals })
         })
@@ -88,7 +88,7 @@ impl FeedWatch {
             }
             let mut page = Page::new(&view, &selection, &ticket, cursor.clone(), (count, bytes));
             let (is_behind, is_building) = page.fill(first)?;
-            let mut signals = Signals::after(&view);
+            let mut signals = Signals::of_feed(&view);
             if is_behind {
                 signals.raise();
             }

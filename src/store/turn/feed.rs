@@ -62,7 +62,7 @@ impl Turn<'_> {
             let ended = ended.filter(|_| is_logged).map(Into::into);
             let entry = FeedEntry { number, batch: number, cause, ended, event, ..self.first_entry(item) };
             self.shard.state.feed.log.iter_mut().for_each(|log| log.add(&entry));
-            self.shard.state.wake_subscribers();
+            self.shard.state.wake_feed_readers();
             self.feed.added.push(entry);
         }
     }
@@ -154,7 +154,7 @@ impl Turn<'_> {
             found.get(self.share.purge - 1).map(|last| Pass { after: Some(last.key.clone()), ..Pass::START })
         };
         if next.is_none() {
-            self.shard.state.wake_subscribers();
+            self.shard.state.wake_feed_readers();
         }
         Arc::make_mut(&mut self.shard.settings).feed_pass = next;
         Ok(())
