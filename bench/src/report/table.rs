@@ -97,7 +97,7 @@ impl Line<'_> {
     fn judgement(&self, target: Target) -> String {
         let amount = |value| {
             let (value, suffix) = self.metric.unit().scale(value);
-            format!("{}{suffix}", grouped(value as u64))
+            format!("{}{suffix}", if value < 1.0 { rounded(value) } else { grouped(value as u64) })
         };
         let goal = match target {
             Target::AtMost(limit) => format!("at most {}", amount(limit)),
