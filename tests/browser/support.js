@@ -140,7 +140,7 @@ export const sees = (scope, text) => scope.getByText(text).filter({ visible: tru
 /** Waits until `read` gives `expected`. */
 export async function becomes(read, expected) {
   for (const start = Date.now(); Date.now() - start < PATIENCE; await setTimeout(50)) {
-    if (JSON.stringify(await read()) === JSON.stringify(expected)) break;
+    if (JSON.stringify(await read()) === JSON.stringify(expected)) return;
   }
   assert.deepEqual(await read(), expected);
 }
