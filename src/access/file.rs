@@ -56,8 +56,8 @@ impl Entry {
 
     /// A line that is only a key, as Cosmos DB's portal shows one. Like an account's key, it may do anything.
     fn of_bare_key(number: usize, line: &str) -> Option<Self> {
-        // A hash that was pasted by mistake is base64 too, but has no padding.
-        let key = Some(line.trim()).filter(|key| key.ends_with('='))?.to_owned();
+        // A hash that was pasted by mistake is base64 too.
+        let key = Some(line.trim()).filter(|key| hex::decode(key).is_err())?.to_owned();
         let (name, roles) = (format!("line {number}"), vec![Role::Read, Role::Write, Role::Subscribe, Role::Admin]);
         Some(Self { name, sha256: String::new(), key: Some(key), roles, containers: None, expire_time: None })
     }

@@ -216,6 +216,14 @@ impl Keys {
         Key::parse(PUBLISHED_KEY).map(Self::Published).ok_or_else(|| Error::internal("the published key is no key"))
     }
 
+    pub fn listed(tokens: Tokens) -> Result<Self> {
+        if tokens.0.iter().any(|loaded| loaded.grants.read().values().any(|grant| grant.key.is_some())) {
+            return Ok(Self::Listed(tokens));
+        }
+        let message = "--cosmos-key-file has no key; add one with `lapsedb token create --cosmos`";
+        Err(Error::new(Reason::InvalidConfiguration, message))
+    }
+
     pub fn are_secret(&self) -> bool {
         matches!(self, Self::Listed(_))
     }

@@ -249,7 +249,8 @@ impl<'a> Audit<'a> {
 
         let Shard { settings, state, .. } = &mut tally.kept;
         unneeded.iter().for_each(|event| state.log.remove(event));
-        self.summary.container_count += u64::from(settings.name.number == 0);
+        self.summary.container_count +=
+            u64::from(settings.name.number == 0 && !settings.name.container.is_database_record());
         self.summary.item_count += state.items.count;
         self.summary.event_count += state.log.stored_count;
         // Numbers that lost records had will be given out again, so their etags and cursors must not match.

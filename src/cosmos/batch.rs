@@ -80,7 +80,7 @@ pub async fn execute(request: &Request<'_>, names: &Names) -> Result<Reply> {
     let (mut body, mut charge, mut lsn) = (String::from("["), RequestUnits(0.0), None);
     for (index, (entry, verdict)) in entries.iter().zip(&verdicts).enumerate() {
         body += if index == 0 { "" } else { "," };
-        describe(&mut body, verdict, request.wants_body() || entry.operation_type == Verb::Read, &container)?;
+        describe(&mut body, entry, verdict, request.wants_body(), &container)?;
         if let Some(Ok(outcome)) = verdict {
             (charge, lsn) = (charge + outcome.charge, lsn.max(Some(outcome.last_revision)));
         }
@@ -153,6 +153,9 @@ impl Bulk<'_> {
         let address =
             Address::new(entry.id.as_deref().unwrap_or_default(), entry.partition(self.partition.as_ref())?.as_ref())?;
         let (item, charge) = self.request.call.clone().reader(&self.container.name)?.get(&address).await?;
+        if entry.if_match.as_deref().is_some_and(|etag| !etag.is_empty() && !items::is_known(Some(etag), &item)) {
+            return Err(Error::stale_etag("item"));
+        }
         Ok(Outcome { last_revision: item.header.revision, ..Outcome::new(Some(item), charge) })
     }
 }
@@ -167,7 +170,7 @@ fn wave_length(entries: &[Entry]) -> usize {
     entries.iter().take_while(fits).count()
 }
 
-fn describe(out: &mut String, verdict: &Verdict, wants_body: bool, container: &Container) -> Result<()> {
+fn describe(out: &mut String, entry: &Entry, verdict: &Verdict, wants_body: bool, container: &Container) -> Result<()> {
     // Writing to a string cannot fail.
     let _ = match verdict {
         None => write!(out, r#"{{"statusCode":424,"requestCharge":0}}"#),
@@ -180,15 +183,18 @@ fn describe(out: &mut String, verdict: &Verdict, wants_body: bool, container: &C
             )
         }
         Some(Ok(outcome)) => {
-            let mut members = String::new();
+            let (mut members, mut status) = (String::new(), items::status(outcome));
             if let Some(item) = &outcome.item {
                 members = format!(r#","eTag":{}"#, json::quote(&quoted(&item.etag)));
+                let is_read = entry.operation_type == Verb::Read;
+                if is_read && items::is_known(entry.if_none_match.as_deref(), item) {
+                    status = StatusCode::NOT_MODIFIED;
                 // A patch shows no body to a caller that may not read.
-                if wants_body && !item.body.0.is_empty() {
+                } else if (wants_body || is_read) && !item.body.0.is_empty() {
                     members.extend([r#","resourceBody":"#, &item.resource(container.rid)?]);
                 }
             }
-            let (status, charge) = (items::status(outcome).as_u16(), outcome.charge.rounded());
+            let (status, charge) = (status.as_u16(), outcome.charge.rounded());
             write!(out, r#"{{"statusCode":{status},"requestCharge":{charge}{members}}}"#)
         }
     };

@@ -4,7 +4,7 @@ use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::{
-    definition::{Definition, Given, resource},
+    definition::{Definition, Given, is_composite, resource},
     listing,
     names::{Names, rid_of, with_database_path},
     offers::Offer,
@@ -12,7 +12,9 @@ use super::{
     request::{Request, bare_etag, crosses_partitions, invalid},
 };
 use crate::{
-    model::{ChangeFeed, DEFAULT_RETENTION, DatabaseRid, Error, IndexState, Name, Reason, Result, Schema, Settings},
+    model::{
+        ChangeFeed, DEFAULT_RETENTION, DatabaseRid, Error, IndexState, Name, Reason, Result, Schema, Settings, limits,
+    },
     service::ContainerOptions,
 };
 
@@ -25,7 +27,7 @@ pub async fn create(request: &Request<'_>, names: &Names) -> Result<Reply> {
         (names.database(request).await?, Given::parse(request.text()?)?);
     let admin = request.call.clone().admin(&Name::in_database(&database, &id)?)?;
     request.catalog.database(&database).await?;
-    let (schema, retention) = (definition.schema()?, definition.feed_retention()?);
+    let (schema, retention) = (definition.schema()?, definition.feed_retention()?.filter(|kept| !kept.is_zero()));
     let indexes = [definition.unique_indexes()?, definition.composite_indexes()?].concat();
     let options = ContainerOptions {
         change_feed: Some(if retention.is_some() { ChangeFeed::AllVersions } else { ChangeFeed::Latest }),
@@ -38,7 +40,13 @@ pub async fn create(request: &Request<'_>, names: &Names) -> Result<Reply> {
 }
 
 pub async fn read(request: &Request<'_>, names: &Names) -> Result<Reply> {
-    let settings = names.settings(request).await?;
+    let settings = match names.settings(request).await {
+        // A client is told if it is the database that is absent.
+        Err(error) if error.is(Reason::ContainerNotFound) => {
+            return request.catalog.database(&names.database(request).await?).await.and(Err(error));
+        }
+        settings => settings?,
+    };
     let mut resource = resource(&settings);
     let wants = ["populatequotainfo", "populatepartitionstatistics"]
         .map(|what| request.is_set(&format!("x-ms-documentdb-{what}")));
@@ -67,36 +75,43 @@ pub async fn replace(request: &Request<'_>, names: &Names) -> Result<Reply> {
     let key_names = |schema: &Schema| schema.key_paths.iter().map(|path| path.names.clone()).collect::<Vec<_>>();
     if id != settings.name.container.split_database().1
         || key_names(&definition.schema()?) != key_names(&settings.schema)
+        || definition.hash_version().is_some_and(|version| version != old.hash_version().unwrap_or(2))
     {
         return Err(invalid("a container's id and partition key cannot be changed"));
     }
-    // Python's `replace_container` has no way to repeat the unique keys.
-    if ![Vec::new(), old.unique_indexes()?].contains(&definition.unique_indexes()?) {
+    let (fixed, mut wanted) = (old.unique_indexes()?, definition.unique_indexes()?);
+    if !wanted.iter().all(|index| fixed.contains(index)) {
         return Err(invalid("a container's unique keys cannot be changed"));
     }
-    definition.inherit(&old);
-    let change_feed = match (old.feed_retention()?, definition.feed_retention()?) {
-        (None, Some(_)) => Some(ChangeFeed::AllVersions),
-        (Some(_), None) => Some(settings.change_feed.min(ChangeFeed::Latest)),
-        _ => None,
-    };
-    let event_retention = definition.feed_retention()?.filter(|retention| *retention > settings.event_retention);
-
-    // An index changes no result, so it does no harm if these are made and the rest is then refused.
-    let (before, after) = (old.composite_indexes()?, definition.composite_indexes()?);
-    for index in after.iter().filter(|index| settings.find_index(&index.name).is_err()) {
-        admin.add_index(index.clone()).await?;
+    wanted.extend(definition.composite_indexes()?);
+    let present = || settings.live_indexes().map(|index| &index.definition);
+    let unwanted: Vec<_> = present().filter(|index| is_composite(index) && !wanted.contains(index)).collect();
+    wanted.retain(|index| settings.find_index(&index.name).is_err());
+    if present().count() + wanted.len() - unwanted.len() > limits::INDEXES {
+        return Err(Error::too_many_indexes());
     }
+
+    let retention = definition.feed_retention()?;
+    let change_feed = retention.map(|kept| {
+        if kept.is_zero() { settings.change_feed.min(ChangeFeed::Latest) } else { ChangeFeed::AllVersions }
+    });
+    definition.inherit(&old);
     let options = ContainerOptions {
         change_feed,
-        event_retention,
+        // A definition shows the retention in whole minutes, and one that is written back must not change it.
+        event_retention: retention.filter(|kept| kept.as_secs() >= settings.event_retention.as_secs() + 60),
         definition: Some(definition.to_stored()),
         ..Default::default()
     };
-    let settings = admin.redefine(default_ttl, options, request.if_match()).await?;
-    for index in before.iter().filter(|index| !after.contains(index) && settings.find_index(&index.name).is_ok()) {
+    admin.redefine(default_ttl, options, request.if_match()).await?;
+    // If this is cut short, the same request finishes it.
+    for index in unwanted {
         admin.delete_index(&index.name).await?;
     }
+    for index in wanted {
+        admin.add_index(index).await?;
+    }
+    let settings = admin.settings().await?;
     Ok(reply(StatusCode::OK, &settings, &resource(&settings)))
 }
 

@@ -13,7 +13,7 @@ use super::{
     request::Request,
 };
 use crate::{
-    model::{DatabaseRid, Result},
+    model::{DatabaseRid, Error, Result},
     service::Database,
 };
 
@@ -53,6 +53,13 @@ pub async fn list(request: &Request<'_>) -> Result<Reply> {
 }
 
 pub async fn delete(request: &Request<'_>, names: &Names) -> Result<Reply> {
-    request.call.clone().database_admin(&names.database(request).await?)?.delete(true).await?;
+    let name = names.database(request).await?;
+    let admin = request.call.clone().database_admin(&name)?;
+    if let Some(etag) = request.if_match()
+        && resource(&request.catalog.database(&name).await?)["_etag"] != quoted(&etag)
+    {
+        return Err(Error::stale_etag("database"));
+    }
+    admin.delete(true).await?;
     Ok(Reply::new(StatusCode::NO_CONTENT, ""))
 }

@@ -15,13 +15,15 @@ use super::{
     request::{invalid, parse},
     route::unsupported,
 };
-use crate::model::{Error, IndexDefinition, Reason, Result, Schema, Settings, Ttl, limits::KEY_PATHS};
+use crate::model::{
+    ChangeFeed, Error, IndexDefinition, IndexState, Reason, Result, Schema, Settings, Ttl, limits::KEY_PATHS, quote,
+};
 
 /// Every commit on PostgreSQL may read it.
 const DEFINITION_BYTES: usize = 64 << 10;
 
 /// Each changes what a container's items or queries mean, so none may be ignored.
-const UNSUPPORTED: [(&str, &str); 9] = [
+const UNSUPPORTED: [(&str, &str); 11] = [
     ("/vectorEmbeddingPolicy/vectorEmbeddings", "vector search (vectorEmbeddingPolicy)"),
     ("/indexingPolicy/vectorIndexes", "vector search (vectorIndexes)"),
     ("/fullTextPolicy/fullTextPaths", "full-text search (fullTextPolicy)"),
@@ -30,6 +32,8 @@ const UNSUPPORTED: [(&str, &str); 9] = [
     ("/analyticalStorageTtl", "analytical store (analyticalStorageTtl)"),
     ("/clientEncryptionPolicy", "client encryption"),
     ("/materializedViewDefinition", "materialized views"),
+    ("/conflictResolutionPolicy/conflictResolutionProcedure", "stored procedures (conflictResolutionProcedure)"),
+    ("/dataMaskingPolicy/includedPaths", "data masking"),
     ("/ttlPropertyPath", "ttlPropertyPath"),
 ];
 
@@ -73,8 +77,8 @@ impl Given {
         {
             return Err(unsupported(feature));
         }
-        let mode = definition.at("/indexingPolicy/indexingMode").and_then(Value::as_str);
-        if default_ttl.is_some() && mode.is_some_and(|mode| mode.eq_ignore_ascii_case("none")) {
+        definition.check_shape()?;
+        if default_ttl.is_some() && !definition.is_indexed() {
             return Err(invalid("as in Cosmos DB, TTL cannot be on while the indexing mode is none"));
         }
         Ok(Self { id, default_ttl, definition })
@@ -101,8 +105,8 @@ impl Definition {
         }
     }
 
-    pub fn has_hash_version_1(&self) -> bool {
-        self.at("/partitionKey/version") == Some(&json!(1))
+    pub fn hash_version(&self) -> Option<u64> {
+        self.at("/partitionKey/version")?.as_u64()
     }
 
     pub fn unique_indexes(&self) -> Result<Vec<IndexDefinition>> {
@@ -115,10 +119,10 @@ impl Definition {
         indexes(composites.map(|paths| paths.into_iter().map(|each| each.path).collect()), false)
     }
 
-    /// How long every version is to be kept, if at all.
+    /// How long every version is to be kept, if it says. Zero keeps only the latest.
     pub fn feed_retention(&self) -> Result<Option<Duration>> {
-        let minutes = self.read::<u32>("/changeFeedPolicy/retentionDuration")?;
-        Ok((minutes > 0).then(|| Duration::from_mins(minutes.into())))
+        let minutes = self.read::<Option<u32>>("/changeFeedPolicy/retentionDuration")?;
+        Ok(minutes.map(|minutes| Duration::from_mins(minutes.into())))
     }
 
     pub fn autoscale(&self) -> Option<&Value> {
@@ -130,11 +134,59 @@ impl Definition {
         self.0.extend(settings.map(|settings| (AUTOSCALE.to_owned(), settings)));
     }
 
-    /// Takes over from the definition that it replaces what cannot change, and what a client does not see.
+    /// Takes over from the definition that it replaces what cannot change, what a client does not see, and
+    /// what Python's `replace_container` has no way to repeat.
     pub fn inherit(&mut self, old: &Self) {
+        if let Some(policy) = old.0.get("changeFeedPolicy") {
+            self.0.entry("changeFeedPolicy").or_insert(policy.clone());
+        }
         for name in ["partitionKey", "uniqueKeyPolicy", AUTOSCALE] {
             self.0.remove(name);
             self.0.extend(old.0.get(name).map(|value| (name.to_owned(), value.clone())));
+        }
+    }
+
+    fn is_indexed(&self) -> bool {
+        let mode = self.at("/indexingPolicy/indexingMode").and_then(Value::as_str);
+        mode.is_none_or(|mode| !mode.eq_ignore_ascii_case("none"))
+    }
+
+    /// A policy of the wrong shape would otherwise be taken for none.
+    fn check_shape(&self) -> Result<()> {
+        if let Some((name, _)) = self.0.iter().find(|(name, value)| name.ends_with("Policy") && !value.is_object()) {
+            return Err(invalid(format!("{} must be an object", quote(name))));
+        }
+        for (pointer, choices) in [
+            ("/indexingPolicy/indexingMode", &["consistent", "lazy", "none"][..]),
+            ("/partitionKey/kind", &["Hash", "MultiHash"]),
+            ("/partitionKey/version", &["1", "2"]),
+        ] {
+            let text = self.at(pointer).map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+            if text.is_some_and(|text| !choices.iter().any(|choice| choice.eq_ignore_ascii_case(&text))) {
+                return Err(invalid(format!("{pointer} must be one of {}", choices.join(", "))));
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves out what has been undone over gRPC, and shows what has been done there.
+    fn follow(&mut self, settings: &Settings) {
+        let exists = |paths: Vec<String>, is_unique| {
+            let index =
+                index(&paths, is_unique).and_then(|index| settings.find_index(&index.name).map(|found| found.state));
+            index.is_ok_and(|state| state != IndexState::Failed)
+        };
+        if let Some(Value::Array(keys)) =
+            self.0.get_mut("uniqueKeyPolicy").and_then(|policy| policy.get_mut("uniqueKeys"))
+        {
+            keys.retain(|key| Paths::deserialize(key).is_ok_and(|key| exists(key.paths, true)));
+        }
+        let kept = settings.event_retention.as_secs().div_ceil(60);
+        let asked =
+            self.feed_retention().ok().flatten().map(|asked| asked.as_secs() / 60).filter(|minutes| *minutes > 0);
+        self.0.remove("changeFeedPolicy");
+        if settings.change_feed == ChangeFeed::AllVersions {
+            self.0.insert("changeFeedPolicy".into(), json!({"retentionDuration": asked.unwrap_or(kept).min(kept)}));
         }
     }
 
@@ -168,21 +220,27 @@ fn indexes(paths: impl Iterator<Item = Vec<String>>, is_unique: bool) -> Result<
     let mut all: Vec<_> = paths.collect();
     all.sort();
     all.dedup();
-    let index = |paths: &Vec<String>| {
-        let (kind, hash) = (if is_unique { "unique" } else { "composite" }, xxh3_64(paths.join("\n").as_bytes()));
-        IndexDefinition::new(&format!("{kind}-{hash:016x}"), paths, is_unique)
-    };
-    all.iter().map(index).collect()
+    all.iter().map(|paths| index(paths, is_unique)).collect()
+}
+
+fn index(paths: &[String], is_unique: bool) -> Result<IndexDefinition> {
+    let (prefix, hash) = (if is_unique { "unique-" } else { "composite-" }, xxh3_64(paths.join("\n").as_bytes()));
+    IndexDefinition::new(&format!("{prefix}{hash:016x}"), paths, is_unique)
+}
+
+/// Whether a definition made this index, as one of its composite indexes.
+pub fn is_composite(made: &IndexDefinition) -> bool {
+    let paths: Vec<String> = made.paths.iter().map(|path| path.text.clone()).collect();
+    index(&paths, false).is_ok_and(|same| same == *made)
 }
 
 /// The container as a client reads it.
 pub fn resource(settings: &Settings) -> Value {
-    let (rid, Definition(mut members)) = (rid_of(settings), Definition::stored(settings));
-    members.remove(AUTOSCALE);
+    let (rid, mut definition) = (rid_of(settings), Definition::stored(settings));
+    definition.follow(settings);
+    definition.set_autoscale(None);
+    let (is_indexed, Definition(members)) = (definition.is_indexed(), definition);
     let paths: Vec<&str> = settings.schema.key_paths.iter().map(|path| &*path.text).collect();
-    let is_indexed = members
-        .get("indexingPolicy")
-        .is_none_or(|policy| policy["indexingMode"].as_str().is_none_or(|mode| !mode.eq_ignore_ascii_case("none")));
     let indexed = |paths: Value| if is_indexed { paths } else { json!([]) };
     let mut resource = Value::Object(members);
     let defaults = json!({

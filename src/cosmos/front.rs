@@ -132,7 +132,7 @@ impl Cosmos {
         let (head, body) = request.into_parts();
         let Reply { status, mut headers, body } = match Route::parse(head.uri.path()) {
             Ok(route) => self.0.serve(&head, &route, body, connection).await,
-            Err(error) => Reply::failure(&error, false),
+            Err(error) => Reply::failure(&error, None),
         };
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.entry("x-ms-request-charge").or_insert(HeaderValue::from_static("0"));
@@ -167,8 +167,8 @@ impl Inner {
         };
         match self.service.serve(origin, answer).await {
             Ok(service::Reply::One(body)) => Reply { body, ..reply },
-            Ok(service::Reply::Many(_)) => Reply::failure(&Error::internal("a reply is a stream"), false),
-            Err(error) => Reply::failure(&error, !matches!(target, Ok(Target::Container | Target::Offer))),
+            Ok(service::Reply::Many(_)) => Reply::failure(&Error::internal("a reply is a stream"), None),
+            Err(error) => Reply::failure(&error, target.ok()),
         }
     }
 

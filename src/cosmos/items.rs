@@ -123,6 +123,11 @@ pub fn status(outcome: &Outcome) -> StatusCode {
     }
 }
 
+/// Whether a client's etag stands for this version.
+pub fn is_known(etag: Option<&str>, item: &Item) -> bool {
+    etag.is_some_and(|etag| ["*", &item.etag].contains(&bare_etag(etag)))
+}
+
 fn item_reply(status: StatusCode, item: &Item, has_body: bool, container: &Container, names: &Names) -> Result<Reply> {
     names.remember(container, &item.header.key);
     let body = if has_body { item.resource(container.rid)? } else { String::new() };
@@ -134,7 +139,7 @@ pub async fn read(request: &Request<'_>, names: &Names) -> Result<Reply> {
     let id = names.item_id(request, &container, partition.as_ref()).await?;
     let reader = request.call.clone().reader(&container.name)?;
     let (item, charge) = reader.get(&Address::new(&id, partition.as_ref())?).await?;
-    let is_known = request.header("if-none-match").is_some_and(|etag| ["*", &item.etag].contains(&bare_etag(etag)));
+    let is_known = is_known(request.header("if-none-match"), &item);
     let status = if is_known { StatusCode::NOT_MODIFIED } else { StatusCode::OK };
     let reply = item_reply(status, &item, !is_known, &container, names)?;
     Ok(container.with_session(reply.charged(charge), item.header.revision))
@@ -161,6 +166,9 @@ pub async fn write(request: &Request<'_>, names: &Names, verb: Verb) -> Result<R
 pub async fn delete_partition(request: &Request<'_>, names: &Names) -> Result<Reply> {
     let writer = request.call.clone().writer(&names.container(request).await?.name)?;
     let needed = || Error::new(Reason::MissingPartitionKey, "the request needs a partition key");
-    let (_, charge) = writer.delete_items(&request.partition_key()?.ok_or_else(needed)?).await?;
+    let partition = request.partition_key()?.ok_or_else(needed)?;
+    // Over gRPC a prefix would do. Cosmos DB refuses one, so its clients do not expect to delete so much.
+    names.settings(request).await?.schema.check_address(&Address::new("any", Some(&partition))?)?;
+    let (_, charge) = writer.delete_items(&partition).await?;
     Ok(Reply::new(StatusCode::OK, "").charged(charge))
 }

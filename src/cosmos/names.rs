@@ -1,4 +1,6 @@
 //! Finds what a path names. A path in resource ids, such as a resource's `_self`, needs a search, whose findings are kept.
+//!
+//! The searches are boxed. Their state would otherwise be part of every request, and be copied with it several times.
 
 use std::sync::Arc;
 
@@ -8,8 +10,8 @@ use quick_cache::sync::Cache;
 use super::{reply::Reply, request::Request};
 use crate::{
     model::{
-        Address, ContainerRid, DatabaseRid, Error, ItemKey, ItemRid, Name, PartitionKey, Result, Revision, Settings,
-        json,
+        Address, ContainerRid, DatabaseRid, Error, ItemKey, ItemRid, Kind, Name, PartitionKey, Result, Revision,
+        Settings, json,
     },
     service::{PageRequest, database_not_found},
 };
@@ -46,9 +48,15 @@ impl Container {
         Self { rid: DatabaseRid::of(name.split_database().0).container(container_id), id: container_id, name }
     }
 
+    /// The `lsn` of a revision. Each container counts from a random number, so that a position in the feed of an earlier one
+    /// with the same name is refused, and not taken for a position in this. JavaScript can still read it exactly.
+    pub fn lsn(&self, revision: Revision) -> u64 {
+        (self.id >> 12) + revision
+    }
+
     /// Adds the headers that SDKs keep for a session. They send them back, but every read here is already current.
-    pub fn with_session(&self, reply: Reply, lsn: Revision) -> Reply {
-        let (database, name) = self.name.split_database();
+    pub fn with_session(&self, reply: Reply, revision: Revision) -> Reply {
+        let ((database, name), lsn) = (self.name.split_database(), self.lsn(revision));
         let [database, name] = [database, name].map(|part| utf8_percent_encode(part, ENCODED));
         reply
             .with("lsn", lsn)
@@ -71,28 +79,39 @@ impl Default for Names {
 }
 
 impl Names {
-    /// It may not exist.
+    /// If the path is in names, it may not exist.
     pub async fn database(&self, request: &Request<'_>) -> Result<Name> {
         let Some(rid) = request.route.database_rid() else { return Name::database(request.route.database()) };
         let search = async {
             let mut names = request.catalog.databases().await?.into_iter().map(|database| database.name);
             names.find(|name| DatabaseRid::of(name) == rid).ok_or_else(|| database_not_found(request.route.database()))
         };
-        self.databases.get_or_insert_async(&rid, search).await
+        let name = self.databases.get_or_insert_async(&rid, search).await?;
+        request
+            .catalog
+            .database(&name)
+            .await
+            .map(|_| name)
+            .map_err(|error| hide(error, database_not_found(request.route.database())))
     }
 
     /// It may not exist, or be a later one than the path's resource id stands for.
     async fn container_name(&self, request: &Request<'_>) -> Result<Name> {
-        let (route, absent) = (request.route, || Error::container_not_found(request.route.container()));
-        if route.database_rid().is_none() {
-            return Name::in_database(route.database(), route.container());
+        match request.route.database_rid() {
+            None => Name::in_database(request.route.database(), request.route.container()),
+            Some(_) => Box::pin(self.find_container(request)).await,
         }
+    }
+
+    async fn find_container(&self, request: &Request<'_>) -> Result<Name> {
+        let (route, absent) = (request.route, || Error::container_not_found(request.route.container()));
         let rid = ContainerRid::parse(route.container()).ok_or_else(absent)?;
         let search = async {
             let all = request.catalog.containers_in(&self.database(request).await?).await?;
             all.iter().find(|each| rid_of(each) == rid).map(|each| each.name.container.clone()).ok_or_else(absent)
         };
-        self.containers.get_or_insert_async(&rid, search).await
+        let name = self.containers.get_or_insert_async(&rid, search).await?;
+        request.catalog.known_container_id(&name).await.map(|_| name).map_err(|error| hide(error, absent()))
     }
 
     /// The container's present settings.
@@ -107,7 +126,7 @@ impl Names {
         let known = Container::new(name.clone(), request.catalog.known_container_id(&name).await?);
         match check_rid(request, known.rid) {
             Ok(()) => Ok(known),
-            Err(_) => Ok(Container::new(name, self.settings(request).await?.container_id())),
+            Err(_) => Ok(Container::new(name, Box::pin(self.settings(request)).await?.container_id())),
         }
     }
 
@@ -126,9 +145,18 @@ impl Names {
         container: &Container,
         partition: Option<&PartitionKey>,
     ) -> Result<String> {
-        if request.route.database_rid().is_none() {
-            return Ok(request.route.item().to_owned());
+        match request.route.database_rid() {
+            None => Ok(request.route.item().to_owned()),
+            Some(_) => Box::pin(self.find_item(request, container, partition)).await,
         }
+    }
+
+    async fn find_item(
+        &self,
+        request: &Request<'_>,
+        container: &Container,
+        partition: Option<&PartitionKey>,
+    ) -> Result<String> {
         let rid = ItemRid::parse(request.route.item()).ok_or_else(Error::item_not_found)?;
         let partition = partition.ok_or_else(Error::item_not_found)?;
         let is_meant = |key: &ItemKey| container.rid.item(key) == rid && key.partition_key() == *partition;
@@ -152,6 +180,11 @@ impl Names {
             };
         }
     }
+}
+
+/// A refusal would show a name that another caller's search has found.
+fn hide(error: Error, absent: Error) -> Error {
+    if matches!(error.kind(), Kind::Denied | Kind::NotFound) { absent } else { error }
 }
 
 /// Refuses a request that was meant for an earlier container of the same name.

@@ -129,6 +129,13 @@ pub async fn replace(request: &Request<'_>) -> Result<Reply> {
     let (Body { content }, whole): (_, Value) = (request.json("an offer").await?, request.json("an offer").await?);
     let owner = owner(request, whole["offerResourceId"].as_str()).await?;
     owner.check_etag(request.if_match().as_deref())?;
+    let (rate, maximum) = (
+        owner.throughput.per_second(),
+        content.offer_autopilot_settings.as_ref().map(|autoscale| autoscale.max_throughput),
+    );
+    if maximum == Some(rate) && content.offer_throughput.is_some_and(|level| level != rate / 10) {
+        return Err(invalid("an offer with autoscale has no fixed throughput; change its maxThroughput"));
+    }
     let (options, call) = (content.options(Definition::stored(&owner)), request.call.clone());
     if options.request_units_per_second.is_none_or(|rate| rate == 0) {
         return Err(invalid("an offer's content needs an offerThroughput or offerAutopilotSettings"));

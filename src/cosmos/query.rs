@@ -20,7 +20,7 @@ use crate::{
 /// The request's span, by the container's version of the hash.
 pub async fn span(request: &Request<'_>, names: &Names) -> Result<Option<KeySpan>> {
     let Some(span) = request.span() else { return Ok(None) };
-    let is_version_1 = Definition::stored(&*names.settings(request).await?).has_hash_version_1();
+    let is_version_1 = Definition::stored(&*names.settings(request).await?).hash_version() == Some(1);
     Ok(Some(KeySpan { is_version_1, ..span }))
 }
 

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde_json::json;
 
+use super::route::Target;
 use crate::model::{Error, Kind, Reason, RequestUnits};
 
 /// Sub-statuses, which tell SDKs what to do next.
@@ -57,10 +58,12 @@ impl Reply {
         self.with("x-ms-request-charge", charge.rounded())
     }
 
-    /// `is_of_item` says that a container which is absent is the parent of what was asked for.
-    pub fn failure(error: &Error, is_of_item: bool) -> Self {
+    /// `target` is what was asked for, if that is known.
+    pub fn failure(error: &Error, target: Option<Target>) -> Self {
         let (status, mut substatus) = status(error);
-        if is_of_item && error.is(Reason::ContainerNotFound) {
+        if (error.is(Reason::ContainerNotFound) && !matches!(target, Some(Target::Container | Target::Offer)))
+            || (error.is(Reason::DatabaseNotFound) && target != Some(Target::Database))
+        {
             substatus = PARENT_NOT_FOUND;
         }
         let code = match status {

@@ -33,6 +33,10 @@ impl Name {
 
     /// As in Cosmos DB, it may start with a space.
     pub fn database(name: &str) -> Result<Self> {
+        if name.strip_suffix("==").is_some_and(|start| start.len() == 6) {
+            let message = "a database's name must not be 8 characters that end in ==, which Cosmos DB's clients take for a resource id";
+            return Err(Error::new(Reason::InvalidName, message));
+        }
         Self::new("database", &name.strip_prefix(' ').map_or(name.to_owned(), |rest| format!("_{rest}")))?;
         Ok(Self(name.into()))
     }

@@ -54,8 +54,10 @@ impl Server {
             (None, Some(token)) => Tokens::for_test(token)?,
             (None, None) => Tokens::load(None)?,
         };
-        let keys =
-            config.cosmos_keys.clone().map_or_else(Keys::published, |path| reloader.tokens(path).map(Keys::Listed))?;
+        let keys = config
+            .cosmos_keys
+            .clone()
+            .map_or_else(Keys::published, |path| reloader.tokens(path).and_then(Keys::listed))?;
         let tls = config.tls.clone().map(|files| reloader.tls(files)).transpose()?;
         let bind = async |address: Option<SocketAddr>| match address {
             Some(address) => listener::bind(address).await.map(Some),

@@ -25,8 +25,8 @@ pub struct Locals {
 
 pub struct Local {
     pub name: ShardName,
-    /// [`Shard::id`].
-    pub shard: u64,
+    shard: u64,
+    pub container_id: u64,
     pub schema: Arc<Schema>,
     /// The shard's last known `State::signal`; `None` once it is gone.
     signal: watch::Sender<Option<u64>>,
@@ -119,6 +119,7 @@ impl Local {
         Arc::new(Self {
             name: shard.name().clone(),
             shard: shard.epoch(),
+            container_id: shard.settings.container_id(),
             schema: shard.settings.schema.clone(),
             signal: watch::Sender::new(Some(shard.state.signal)),
             last_poll: AtomicU64::new(0),

@@ -262,9 +262,9 @@ impl Store {
         Ok(self.local(&name.shard(0)).await?.schema.clone())
     }
 
-    /// The same for its id, which is that of its first shard.
+    /// The same for its id.
     pub async fn known_container_id(&self, name: &Name) -> Result<u64> {
-        Ok(self.local(&name.shard(0)).await?.shard)
+        Ok(self.local(&name.shard(0)).await?.container_id)
     }
 }
 

@@ -32,17 +32,17 @@ use tempfile::TempDir;
 use crate::support::*;
 
 /// Runs the program in a directory of its own, against one server.
-struct Shell {
+pub struct Shell {
     endpoint: String,
     directory: TempDir,
 }
 
 impl Shell {
-    fn new(endpoint: impl Into<String>) -> Self {
+    pub fn new(endpoint: impl Into<String>) -> Self {
         Self { endpoint: endpoint.into(), directory: TempDir::new().unwrap() }
     }
 
-    fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.directory.path().join(name)
     }
 
@@ -65,7 +65,7 @@ impl Shell {
         Job::spawn(&mut self.command(words))
     }
 
-    async fn run(&self, words: &str) -> Finished {
+    pub async fn run(&self, words: &str) -> Finished {
         self.spawn(words).finish().await
     }
 
@@ -140,7 +140,7 @@ impl Drop for Job {
 }
 
 #[derive(Debug)]
-struct Finished {
+pub struct Finished {
     code: Option<i32>,
     stdout: String,
     stderr: String,
@@ -148,7 +148,7 @@ struct Finished {
 
 impl Finished {
     #[track_caller]
-    fn ok(self) -> String {
+    pub fn ok(self) -> String {
         assert_eq!(self.code, Some(0), "{}", self.stderr);
         self.stdout
     }

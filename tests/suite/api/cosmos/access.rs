@@ -65,9 +65,10 @@ async fn a_key_is_a_caller_with_roles_and_containers() {
     account.upsert(json!({"id": "a"})).await.fails(403, 0, "write");
     account.get(ITEMS, &[("a-im", "Incremental Feed")]).await.fails(403, 0, "subscribe");
     account.send(&format!("DELETE {CONTAINER}"), &[], Value::Null).await.fails(403, 0, "admin");
-    for path in ["/dbs/shop/colls/d", "/dbs/shop/colls/d/docs", "/dbs/shop/colls/absent", &links[1]] {
+    for path in ["/dbs/shop/colls/d", "/dbs/shop/colls/d/docs", "/dbs/shop/colls/absent"] {
         account.get(path, &[]).await.is(403);
     }
+    assert!(!account.get(&links[1], &[]).await.is(404).text.contains("shop"));
     account.get("/dbs/secret", &[]).await.is(404);
     for (path, count) in [("/dbs", 2), ("/dbs/shop/colls", 1), ("/offers", 1)] {
         assert_eq!(account.get(path, &[]).await.body["_count"], count, "{path}");
@@ -82,12 +83,17 @@ async fn a_key_is_a_caller_with_roles_and_containers() {
 }
 
 #[tokio::test]
-async fn the_published_key_cannot_be_listed() {
+async fn a_key_file_needs_a_key_of_its_own() {
     let directory = tempfile::tempdir().unwrap();
     let mut config = Config::new(Backend::Memory);
     (config.cosmos_listen, config.cosmos_keys) = (Some(config.listen), Some(directory.path().join("keys")));
-    std::fs::write(directory.path().join("keys"), PUBLISHED_KEY).unwrap();
-    assert!(Server::start(config).await.err().unwrap().to_string().contains("published key"));
+    for (text, refusal) in
+        [(PUBLISHED_KEY, Some("published key")), ("", Some("no key")), (&BASE64_STANDARD.encode([9; 48]), None)]
+    {
+        std::fs::write(directory.path().join("keys"), text).unwrap();
+        let error = Server::start(config.clone()).await.err().map(|error| error.to_string());
+        assert_eq!(error.as_ref().map(|error| error.contains(refusal.unwrap())), refusal.map(|_| true), "{error:?}");
+    }
 }
 
 #[tokio::test]

@@ -38,6 +38,7 @@ async fn a_definition_reads_back_and_is_enforced() {
     for (name, value) in [
         ("id", json!("d")),
         ("partitionKey", json!({"paths": ["/id"]})),
+        ("partitionKey", json!({"paths": ["/user"], "version": 2})),
         ("uniqueKeyPolicy", json!({"uniqueKeys": [{"paths": ["/phone"]}]})),
     ] {
         let mut changed = read.clone();
@@ -88,6 +89,16 @@ async fn what_is_lacking_is_refused_by_name() {
         ("analyticalStorageTtl", json!(-1), "analytical"),
         ("partitionKey", Value::Null, "partitionKey"),
         ("uniqueKeyPolicy", json!({"uniqueKeys": 1}), "uniqueKeys"),
+        ("uniqueKeyPolicy", json!([{"paths": ["/u"]}]), "uniqueKeyPolicy"),
+        ("indexingPolicy", json!(5), "indexingPolicy"),
+        ("indexingPolicy", json!({"indexingMode": "eager"}), "indexingMode"),
+        ("partitionKey", json!({"paths": ["/id"], "version": 7}), "version"),
+        (
+            "conflictResolutionPolicy",
+            json!({"mode": "Custom", "conflictResolutionProcedure": "p"}),
+            "stored procedures",
+        ),
+        ("dataMaskingPolicy", json!({"includedPaths": [{"path": "/"}]}), "masking"),
         ("defaultTtl", json!(0), "INVALID_TTL"),
     ] {
         let mut definition = json!({"id": "d", "partitionKey": {"paths": ["/id"]}});
@@ -131,9 +142,12 @@ async fn both_apis_see_the_same_databases() {
     let found = account.query("/dbs", "SELECT VALUE r.id FROM root r WHERE r.id > 'e'", &[]).await;
     assert_eq!(found.body["Databases"], json!(["shop"]));
 
+    account.send("POST /dbs", &[], json!({"id": "abcdef=="})).await.fails(400, 0, "resource id");
+    account.send("DELETE /dbs/shop", &[("if-match", "\"stale\"")], Value::Null).await.is(412);
     account.send("DELETE /dbs/default", &[], Value::Null).await.is(400);
     account.send("DELETE /dbs/shop", &[], Value::Null).await.is(204);
-    account.get(CONTAINER, &[]).await.fails(404, 0, "container");
+    account.get(CONTAINER, &[]).await.fails(404, 1003, "database");
+    account.get("/dbs/default/colls/absent", &[]).await.fails(404, 0, "container");
     account.get(ITEMS, &[]).await.fails(404, 1003, "container");
 }
 
@@ -152,6 +166,12 @@ async fn an_offer_is_the_budget() {
     let mut offer = account.query("/offers", &text, &[]).await.body["Offers"][0].take();
     assert_eq!(offer["content"]["offerAutopilotSettings"], json!({"maxThroughput": 4000}));
 
+    offer["content"]["offerThroughput"] = 1000.into();
+    account.send(&format!("PUT /{}", offer["_self"].as_str().unwrap()), &[], offer.clone()).await.fails(
+        400,
+        0,
+        "autoscale",
+    );
     offer["content"] = json!({"offerThroughput": 400});
     let replaced =
         account.send(&format!("PUT /{}", offer["_self"].as_str().unwrap()), &[], offer.clone()).await.is(200);
@@ -178,4 +198,22 @@ async fn a_client_is_told_when_its_container_was_recreated() {
     account.get(&ranges, &[]).await.is(404);
     let intended = [("x-ms-cosmos-intended-collection-rid", old["_rid"].as_str().unwrap())];
     account.send(&format!("POST {ITEMS}"), &intended, json!({"id": "a"})).await.fails(400, 1024, "recreated");
+}
+
+#[tokio::test]
+async fn the_indexes_and_the_definition_follow_each_other() {
+    let policy = |names: std::ops::Range<u8>| json!({"compositeIndexes": names.map(|n| json!([{"path": "/a"}, {"path": format!("/b{n}")}])).collect::<Value>()});
+    let unique = json!({"uniqueKeys": [{"paths": ["/email"]}]});
+    let account = Account::with(json!({"indexingPolicy": policy(0..20), "uniqueKeyPolicy": unique})).await;
+    let mut definition = account.get(CONTAINER, &[]).await.body;
+    for (names, status, count) in [(20..40, 200, 21), (40..72, 400, 21), (0..1, 200, 2)] {
+        definition["indexingPolicy"] = policy(names);
+        account.send(&format!("PUT {CONTAINER}"), &[], definition.clone()).await.is(status);
+        assert_eq!(indexes(&account).await.len(), count);
+    }
+    let listed = account.node.admin().list_indexes(ListIndexesRequest { container: "shop/c".into() }).await.unwrap();
+    let delete = DeleteIndexRequest { container: "shop/c".into(), index: listed.get_ref().indexes[1].name.clone() };
+    account.node.admin().delete_index(delete).await.unwrap();
+    assert_eq!(account.get(CONTAINER, &[]).await.body["uniqueKeyPolicy"], json!({"uniqueKeys": []}));
+    assert_eq!(account.send(&format!("PUT {CONTAINER}"), &[], definition).await.body["uniqueKeyPolicy"], unique);
 }

@@ -1,9 +1,10 @@
 //! The change feed.
 
+use lapsedb::{Backend, proto::UpdateContainerRequest};
 use serde_json::{Value, json};
 
-use super::{Account, Answer, ITEMS, KEY};
-use crate::support::*;
+use super::{Account, Answer, CONTAINER, ITEMS, KEY};
+use crate::{cli::Shell, support::*};
 
 const LATEST: (&str, &str) = ("a-im", "Incremental Feed");
 const ALL_VERSIONS: (&str, &str) = ("a-im", "Full-Fidelity Feed");
@@ -71,4 +72,54 @@ async fn a_container_made_over_grpc_says_how_to_turn_its_feed_on() {
     let account = Account::start(|_| {}).await;
     account.node.on("shop/c").create_container_with(Default::default()).await.unwrap();
     account.get(ITEMS, &[LATEST]).await.fails(400, 0, "change_feed");
+}
+
+#[tokio::test]
+async fn a_position_is_refused_once_a_restore_or_a_new_container_has_undone_it() {
+    let mut account = Account::with(json!({})).await;
+    let write = async |account: &Account, ids: &str| {
+        for id in ids.chars() {
+            account.upsert(json!({"id": id, "_lsn": 1})).await.is(201);
+        }
+    };
+    write(&account, "ab").await;
+    let (kept, shell) = (account.get(ITEMS, &[LATEST]).await, Shell::new(account.node.server.endpoint()));
+    shell.run("backup backup").await.ok();
+    write(&account, "c").await;
+    let undone = after(&account, LATEST, &kept).await;
+
+    shell.run("restore backup --data-dir restored").await.ok();
+    let mut stopped = account.node.stop().await;
+    stopped.config.backend = Backend::Directory(shell.path("restored"));
+    account.node = stopped.start().await;
+    write(&account, "def").await;
+    after(&account, LATEST, &undone).await.fails(400, 0, "FOREIGN_CURSOR");
+    let page = after(&account, LATEST, &kept).await.is(200);
+    assert_eq!(page.each("/id"), json!(["d", "e", "f"]));
+    assert_eq!(page.text.matches(r#""_lsn""#).count(), 3);
+    account.get(&format!("/{}", page.each("/_self")[0].as_str().unwrap()), &[(KEY, "[{}]")]).await.is(200);
+
+    let definition = account.get(CONTAINER, &[]).await.body;
+    account.send(&format!("DELETE {CONTAINER}"), &[], Value::Null).await.is(204);
+    account.send("POST /dbs/shop/colls", &[], definition).await.is(201);
+    write(&account, "uvwxyz").await;
+    after(&account, LATEST, &kept).await.fails(400, 0, "FOREIGN_CURSOR");
+}
+
+#[tokio::test]
+async fn all_versions_are_kept_until_a_definition_says_otherwise() {
+    let account = Account::with(json!({"changeFeedPolicy": {"retentionDuration": 10}})).await;
+    for (policy, shown, status) in [
+        (Value::Null, json!({"retentionDuration": 10}), 304),
+        (json!({"retentionDuration": 0}), Value::Null, 400),
+        (json!({"retentionDuration": 20}), json!({"retentionDuration": 20}), 304),
+    ] {
+        let definition = json!({"id": "c", "partitionKey": {"paths": ["/user"]}, "changeFeedPolicy": policy});
+        assert_eq!(account.send(&format!("PUT {CONTAINER}"), &[], definition).await.body["changeFeedPolicy"], shown);
+        account.get(ITEMS, &[ALL_VERSIONS, ("if-none-match", "*")]).await.is(status);
+    }
+    let shorten =
+        UpdateContainerRequest { container: "shop/c".into(), event_retention: seconds(60), ..Default::default() };
+    account.node.admin().update_container(shorten).await.unwrap();
+    assert_eq!(account.get(CONTAINER, &[]).await.body["changeFeedPolicy"]["retentionDuration"], 1);
 }

@@ -91,6 +91,10 @@ async fn a_key_may_be_missing_or_hierarchical() {
         .send(&format!("POST {ITEMS}"), &[ADA], json!({"id": "b", "user": "ada", "day": 1}))
         .await
         .fails(400, 1001, "key");
+    account
+        .send(&format!("POST {CONTAINER}/operations/partitionkeydelete"), &[ADA], Value::Null)
+        .await
+        .fails(400, 1001, "/day");
     assert_eq!(account.query(ITEMS, "SELECT c.day FROM c", &[ADA]).await.each("/day"), json!([1]));
 }
 
@@ -127,6 +131,11 @@ async fn bulk_operations_stand_alone_and_keep_the_order_of_each_item() {
     let done = account.send(&post, &goes_on, operations.clone()).await.is(207);
     assert_eq!((statuses(&done.body), &done.body[4]["resourceBody"]["n"]), (vec![201, 409, 201, 200, 200], &json!(4)));
     assert_eq!(statuses(&account.send(&post, &[BATCH], operations).await.body), [409, 424, 424, 424, 424]);
+
+    let conditional =
+        |name: &str, etag: &Value| json!({"operationType": "Read", "partitionKey": ADA.1, "id": "a", name: etag});
+    let reads = json!([conditional("ifMatch", &json!("stale")), conditional("ifNoneMatch", &done.body[4]["eTag"])]);
+    assert_eq!(statuses(&account.send(&post, &goes_on, reads).await.body), [412, 304]);
 
     account.upsert(json!({"id": "a", "user": "ada", "pad": "x".repeat(2_000_000)})).await.is(200);
     assert_eq!(statuses(&account.send(&post, &goes_on, json!(vec![read; 4])).await.body), [200, 200, 429, 429]);

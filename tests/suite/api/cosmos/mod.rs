@@ -34,6 +34,7 @@ struct Answer {
     status: u16,
     headers: http::HeaderMap,
     body: Value,
+    text: String,
 }
 
 impl Answer {
@@ -111,8 +112,9 @@ impl Account {
         let (head, body) =
             Client::builder(TokioExecutor::new()).build_http().request(request).await.unwrap().into_parts();
         let body = body.collect().await.unwrap().to_bytes();
+        let text = String::from_utf8(body.to_vec()).unwrap();
         let body = if body.is_empty() { Value::Null } else { serde_json::from_slice(&body).unwrap() };
-        Answer { status: head.status.as_u16(), headers: head.headers, body }
+        Answer { status: head.status.as_u16(), headers: head.headers, body, text }
     }
 
     fn authorization(&self, method: &str, path: &str, date: &str) -> String {
