@@ -37,7 +37,8 @@ macro_rules! on_every_backend {
             $(#[test]
             #[ignore = "needs a PostgreSQL server in LAPSEDB_TEST_POSTGRES"]
             fn $check() {
-                super::$check(&super::new_database());
+                let runtime = tokio::runtime::Runtime::new().unwrap();
+                super::$check(&super::connect(&runtime));
             })+
         }
     };
@@ -69,9 +70,9 @@ const START: Position = Position { time: Timestamp(i64::MIN), number: 0 };
 
 type Stored = (Header, Body);
 
-fn new_database() -> Postgres {
+fn connect(runtime: &tokio::runtime::Runtime) -> Postgres {
     let server = std::env::var("LAPSEDB_TEST_POSTGRES").expect("LAPSEDB_TEST_POSTGRES=postgres://user@host:port");
-    let url = tokio::runtime::Runtime::new().unwrap().block_on(server::new_database(&server));
+    let url = runtime.block_on(server::borrow_database(&server));
     Postgres::connect(&url, None, 30, Clock::system(), |_| unreachable!()).unwrap()
 }
 

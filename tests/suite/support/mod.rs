@@ -17,7 +17,7 @@ use tonic_types::StatusExt;
 pub use self::{
     client::Client,
     node::Node,
-    postgres::{connect, new_database},
+    postgres::{borrow_database, connect, new_database},
     process::{Process, lapsedb},
     raw::{RawCall, RawClient, fetch, frame, framed},
     receiver::{Post, Receiver, SECRET},

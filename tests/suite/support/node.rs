@@ -8,7 +8,7 @@ use std::{
 use lapsedb::{Backend, Config, ManualClock, Server};
 use tempfile::TempDir;
 
-use super::{Client, new_database};
+use super::{Client, borrow_database};
 
 pub struct Node {
     pub server: Server,
@@ -57,7 +57,7 @@ impl Node {
         let clock = ManualClock::new(Self::start_time());
         let mut config = Config::for_test(&clock);
         config.backend = match std::env::var("LAPSEDB_TEST_POSTGRES") {
-            Ok(server) => Backend::Postgres { url: new_database(&server).await, authority: None },
+            Ok(server) => Backend::Postgres { url: borrow_database(&server).await, authority: None },
             Err(_) => Backend::Directory(directory.path().to_owned()),
         };
         configure(&mut config);

@@ -1,11 +1,63 @@
 //! Databases on a server that is already running. The library's storage suite includes this file too.
 
+use std::sync::Mutex;
+
 use tokio_postgres::{Client, Config, NoTls};
+
+/// The URLs of the databases on Citus whose tests have ended.
+static RETURNED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+struct Loan(String);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        RETURNED.lock().unwrap().push(self.0.clone());
+    }
+}
 
 pub async fn connect(config: &Config) -> Result<Client, tokio_postgres::Error> {
     let (client, connection) = config.connect(NoTls).await?;
     tokio::spawn(connection);
     Ok(client)
+}
+
+/// Returns the URL of a database with no containers, which is the caller's until its runtime ends. On Citus a
+/// database takes seconds to make, so it is emptied and lent again.
+pub async fn borrow_database(server: &str) -> String {
+    let returned = RETURNED.lock().unwrap().pop();
+    let url = match returned {
+        Some(url) if empty(&url).await => url,
+        _ => new_database(server).await,
+    };
+    if is_citus(&connect(&format!("{server}/postgres").parse().unwrap()).await.unwrap()).await {
+        let loan = Loan(url.clone());
+        tokio::spawn(async move {
+            let _loan = loan;
+            std::future::pending::<()>().await
+        });
+    }
+    url
+}
+
+/// False if a node is still connected after a second. Until it has gone, it may commit.
+async fn empty(url: &str) -> bool {
+    let session = connect(&url.parse().unwrap()).await.unwrap();
+    let nodes = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name LIKE '%lapsedb'";
+    let deletions = "SELECT format('DELETE FROM %s', logicalrelid) FROM pg_dist_partition";
+    for _ in 0..50 {
+        if session.query(nodes, &[]).await.unwrap().is_empty() {
+            for deletion in session.query(deletions, &[]).await.unwrap() {
+                session.batch_execute(deletion.get(0)).await.unwrap();
+            }
+            return true;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    }
+    false
+}
+
+async fn is_citus(session: &Client) -> bool {
+    !session.query_typed("SELECT FROM pg_extension WHERE extname = 'citus'", &[]).await.unwrap().is_empty()
 }
 
 /// Makes an empty database, and returns its URL. If the server's `postgres` database coordinates a Citus
@@ -16,7 +68,7 @@ pub async fn new_database(server: &str) -> String {
     let first = connect(&format!("{server}/postgres").parse().unwrap()).await.unwrap();
     let create = format!("CREATE DATABASE {name} TEMPLATE template0");
     first.batch_execute(&create).await.unwrap();
-    if first.query_typed("SELECT FROM pg_extension WHERE extname = 'citus'", &[]).await.unwrap().is_empty() {
+    if !is_citus(&first).await {
         return url;
     }
 
