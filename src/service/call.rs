@@ -104,7 +104,7 @@ impl Service {
 
     /// Whether commits can succeed.
     pub fn is_serving(&self) -> bool {
-        *self.0.store.health().borrow() == Health::Serving && !self.0.stopping.is_cancelled()
+        matches!(*self.0.store.health().borrow(), Health::Serving | Health::Degraded) && !self.0.stopping.is_cancelled()
     }
 
     /// The metrics that a caller may see, in the OpenMetrics text format.

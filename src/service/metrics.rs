@@ -66,7 +66,7 @@ impl Metrics {
         let mut scraped = Registry::with_prefix("lapsedb");
         let mut gauge = |name, help, value| register::<Gauge<f64, AtomicU64>>(&mut scraped, name, help).set(value);
         let serving = *store.health().borrow() == Health::Serving;
-        gauge("serving", "1 while commits can succeed", f64::from(serving));
+        gauge("serving", "1 while commits can succeed on every shard", f64::from(serving));
         gauge("clock_lead_seconds", "How far the store's time is ahead of the wall clock", store.clock_lead());
         // What cannot be read during an outage is left out, and the rest is still served.
         if let Ok(bytes) = store.disk_bytes().await {

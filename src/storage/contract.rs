@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::changes::Changes;
 use crate::model::{
-    Body, Event, FeedEntry, Header, Index, ItemKey, Lease, Name, Position, Result, Revision, Sequence, Shard,
+    Body, Error, Event, FeedEntry, Header, Index, ItemKey, Lease, Name, Position, Result, Revision, Sequence, Shard,
     ShardName, Timestamp,
 };
 
@@ -30,6 +30,16 @@ pub trait Storage: Send + Sync {
     /// Does a little upkeep and reports whether commits can succeed. Called a few times a second.
     fn tend(&self) -> Result<()>;
 
+    /// Why some shards cannot be reached while others can, as the last call of [`Self::overdue`] found.
+    fn partial_outage(&self) -> Option<Error> {
+        None
+    }
+
+    /// False for the shards that a partial outage has taken.
+    fn can_reach(&self, _name: &ShardName) -> bool {
+        true
+    }
+
     /// Gives back the space of deleted data. It may take long, and is called again when it returns.
     fn reclaim(&self) -> Result<()> {
         Ok(())
@@ -53,8 +63,8 @@ pub trait Storage: Send + Sync {
         names.iter().map(|name| Ok(snapshot.shard(name)?.map(|shard| shard.state.signal))).collect()
     }
 
-    /// The signals that have changed within `age`, and perhaps some others, unless there are more than `most`.
-    /// It misses shards that were deleted, and a change counts from a moment before its commit.
+    /// The signals that have changed within `age`, and perhaps some others, unless there are more than `most`
+    /// or a partial outage. It misses shards that were deleted, and a change counts from a moment before its commit.
     fn recent_signals(&self, _age: Duration, _most: usize) -> Result<Option<Vec<(ShardName, u64)>>> {
         Ok(None)
     }

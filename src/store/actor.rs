@@ -41,6 +41,8 @@ const RETRY_DELAY: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
     Serving,
+    /// Some shards cannot be reached. No other node would do better, so this one goes on serving the rest.
+    Degraded,
     /// Commits fail. A database may come back; a disk needs a restart.
     Failing,
     /// One of the store's threads has panicked.
@@ -213,7 +215,7 @@ impl Actor {
     }
 
     fn rest(&self, work: &mut Work, error: &Error) {
-        // While storage as a whole is failing, that has been logged once, and is enough.
+        // An outage has been logged once, and that is enough.
         if *self.health.borrow() == Health::Serving {
             tracing::error!(container = ?&*work.name.container, shard = work.name.number, %error, "a step failed");
         }

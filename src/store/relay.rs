@@ -27,7 +27,8 @@ pub struct Relay {
 
 impl Relay {
     pub fn poll(&mut self, storage: &dyn Storage, locals: &Locals) -> Result<()> {
-        let (start, last_start, watched) = (Instant::now(), self.last_start.take(), locals.watched());
+        let (start, last_start, mut watched) = (Instant::now(), self.last_start.take(), locals.watched());
+        watched.retain(|local| storage.can_reach(&local.name));
         self.poll_count += 1;
         let recent = match last_start.filter(|_| watched.len() > FEW_SHARDS) {
             Some(last) => storage.recent_signals(last.elapsed() + SLOWEST_COMMIT, watched.len())?,

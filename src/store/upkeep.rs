@@ -99,21 +99,25 @@ fn repeat(actor: &Actor, interval: Duration, mut work: impl FnMut(&Actor)) {
 
 fn tend(actor: &Actor) {
     let outcome = actor.storage.tend().and_then(|()| take_over(actor));
+    let (found, error) = match (outcome, actor.storage.partial_outage()) {
+        (Err(error), _) => (Health::Failing, Some(error)),
+        (Ok(()), Some(error)) => (Health::Degraded, Some(error)),
+        (Ok(()), None) => (Health::Serving, None),
+    };
     actor.health.send_if_modified(|health| {
-        match (*health, outcome) {
-            (Health::Serving, Err(error)) if !actor.mailbox.is_closed() => {
-                tracing::error!(%error, "storage is failing");
-                *health = Health::Failing;
-            }
-            (Health::Failing, Ok(())) => {
-                tracing::info!("storage is back");
-                *health = Health::Serving;
-            }
-            _ => return false,
+        if [found, Health::Dead].contains(health) || actor.mailbox.is_closed() {
+            return false;
         }
+        match error {
+            Some(error) if found == Health::Degraded => tracing::error!(%error, "some shards cannot be reached"),
+            Some(error) => tracing::error!(%error, "storage is failing"),
+            None => tracing::info!("storage is back"),
+        }
+        *health = found;
         true
     });
-    if *actor.health.borrow() == Health::Failing {
+    // Subscribers of a container cannot read while any of its shards is away, and must not lose events by it.
+    if matches!(*actor.health.borrow(), Health::Failing | Health::Degraded) {
         actor.time.restart();
     }
 }

@@ -31,7 +31,7 @@ use crate::{
 pub type Upgrade = fn(&mut Connection) -> Result<()>;
 
 const SCHEMA_VERSION: i32 = 2;
-const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
+pub const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Reading the table of locks holds up the whole server for a moment, so this says whether there is a need.
 const CHECK: &str = concat!(
@@ -139,7 +139,7 @@ impl Database {
     }
 
     /// If `work` fails on the check's connection it is tried on a new one: one broken connection is no outage.
-    fn upkeep<T>(&self, work: impl Fn(&Connection) -> Result<T, Failure>) -> Result<T, Failure> {
+    pub fn upkeep<T>(&self, work: impl Fn(&Connection) -> Result<T, Failure>) -> Result<T, Failure> {
         let mut checker = self.checker.lock();
         let attempt = |connection: Connection, checker: &mut Option<Connection>| {
             let outcome = work(&connection);

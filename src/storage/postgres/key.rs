@@ -46,7 +46,7 @@ fn place(key: &str) -> u32 {
 
 /// PostgreSQL's `hashtext` on a little-endian machine. It is Bob Jenkins's lookup3 with another seed and
 /// another last block, so no library has it.
-fn hash(text: &[u8]) -> u32 {
+pub fn hash(text: &[u8]) -> u32 {
     let add = |state: &mut [u32; 3], block: &[u8; 12]| {
         for (word, bytes) in state.iter_mut().zip(block.as_chunks().0) {
             *word = word.wrapping_add(u32::from_le_bytes(*bytes));

@@ -54,6 +54,7 @@ impl Session {
             return Ok(Lock::Busy);
         }
         let key = key::of(name);
+        self.inner.lost_workers.check(&key)?;
         let lock = || match self.lock_row(&key, creating) {
             Ok(Some(row)) => Ok(row.decode()?.map_or(Lock::Absent, Lock::Held)),
             // It was deleted between the two statements, so there is no row to hold.

@@ -30,6 +30,7 @@ mod storage;
 mod token;
 mod trust;
 mod url;
+mod workers;
 mod write;
 
 use std::{path::Path, sync::Arc};
@@ -39,7 +40,7 @@ pub use self::{
     database::Upgrade,
     pools::DEFAULT_CONNECTIONS,
 };
-use self::{contention::Contention, database::Database, pools::Pools, session::Inner};
+use self::{contention::Contention, database::Database, pools::Pools, session::Inner, workers::LostWorkers};
 use crate::{clock::Clock, model::Result};
 
 pub struct Postgres(Arc<Inner>);
@@ -54,6 +55,6 @@ impl Postgres {
         upgrade: Upgrade,
     ) -> Result<Self> {
         let database = Database::open(Pools::new(url, authority, connections)?, clock, upgrade)?;
-        Ok(Self(Arc::new(Inner { database, contention: Contention::default() })))
+        Ok(Self(Arc::new(Inner { database, contention: Contention::default(), lost_workers: LostWorkers::default() })))
     }
 }

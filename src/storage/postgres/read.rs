@@ -125,15 +125,19 @@ impl Session {
 
 impl Snapshot for Session {
     fn shard(&self, name: &ShardName) -> Result<Option<Arc<Shard>>> {
-        Ok(self.shards(select_shards!(only "shard = $1"), &[&key::of(name)])?.pop().map(|(shard, _)| shard))
+        let key = key::of(name);
+        self.inner.lost_workers.check(&key)?;
+        Ok(self.shards(select_shards!(only "shard = $1"), &[&key])?.pop().map(|(shard, _)| shard))
     }
 
     /// By their keys, since Citus would ask every worker for a range.
     fn shards_of(&self, container: &Name) -> Result<Vec<Arc<Shard>>> {
         self.whole_containers(|| {
+            self.inner.lost_workers.check(container)?;
             let mut found = self.shards(select_shards!(only "shard = $1"), &[&&**container])?;
             let count = found.first().map_or(0, |(first, _)| first.settings.schema.shard_count);
             let others: Vec<String> = (1..count).map(|number| key::of(&container.shard(number))).collect();
+            others.iter().try_for_each(|key| self.inner.lost_workers.check(key))?;
             if !others.is_empty() {
                 found.extend(self.shards(select_shards!(only "shard = ANY($1)"), &[&others])?);
             }
@@ -142,11 +146,13 @@ impl Snapshot for Session {
     }
 
     fn first_shards(&self, after: Option<&Name>, limit: usize) -> Result<Vec<Arc<Shard>>> {
+        self.inner.lost_workers.outage().map_or(Ok(()), Err)?;
         let sql = select_shards!("shard > $1 AND strpos(shard, '#') = 0 ORDER BY shard LIMIT $2");
         self.shards(sql, &[&after.map_or("", |name| name), &bound(limit)]).map(without_change_ids)
     }
 
     fn all_shards(&self) -> Result<Vec<Arc<Shard>>> {
+        self.inner.lost_workers.outage().map_or(Ok(()), Err)?;
         self.whole_containers(|| self.shards(select_shards!("true"), &[]))
     }
 

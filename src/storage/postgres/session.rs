@@ -11,6 +11,7 @@ use super::{
     database::Database,
     key,
     rows::{self, ShardRow},
+    workers::LostWorkers,
 };
 use crate::model::{Header, ItemKey, Shard, ShardName};
 
@@ -18,6 +19,7 @@ use crate::model::{Header, ItemKey, Shard, ShardName};
 pub struct Inner {
     pub database: Database,
     pub contention: Contention,
+    pub lost_workers: LostWorkers,
 }
 
 pub struct Session {

@@ -8,10 +8,10 @@ use super::{
     Postgres,
     connection::{BEGIN_SNAPSHOT, BEGIN_WRITE, Connection},
     key, rows,
-    session::Session,
+    session::{Inner, Session},
 };
 use crate::{
-    model::{Result, ShardName, Timestamp},
+    model::{Error, Result, ShardName, Timestamp},
     storage::{Lane, Snapshot, Storage, Traits, Transaction},
 };
 
@@ -56,7 +56,16 @@ impl Storage for Postgres {
         self.0.database.check()
     }
 
+    fn partial_outage(&self) -> Option<Error> {
+        self.0.lost_workers.outage()
+    }
+
+    fn can_reach(&self, name: &ShardName) -> bool {
+        self.partial_outage().is_none() || self.0.lost_workers.check(&key::of(name)).is_ok()
+    }
+
     fn disk_bytes(&self) -> Result<u64> {
+        self.partial_outage().map_or(Ok(()), Err)?;
         let connection = self.connection()?;
         let sql = if connection.is_citus() {
             "SELECT sum(citus_total_relation_size(logicalrelid))::bigint
@@ -70,8 +79,13 @@ impl Storage for Postgres {
 
     fn overdue(&self, time: Timestamp) -> Result<Vec<ShardName>> {
         let sql = "SELECT shard FROM lapsedb.shards WHERE wake_ms < $1";
-        let names = self.0.database.upkeep_query(sql, &[&time.0], rows::first::<String>)?;
-        Ok(names.iter().map(|name| key::name(name)).collect())
+        let Inner { database, lost_workers, .. } = &*self.0;
+        let ask_all = || Ok(database.upkeep_query(sql, &[&time.0], rows::first::<String>)?);
+        let keys = match lost_workers.outage().map_or_else(ask_all, Err) {
+            Err(_) if database.pools.has_found_citus() => lost_workers.survey(database, time)?,
+            found => found?,
+        };
+        Ok(keys.iter().map(|key| key::name(key)).collect())
     }
 
     fn signals(&self, names: &[ShardName]) -> Result<Vec<Option<u64>>> {
@@ -84,6 +98,9 @@ impl Storage for Postgres {
     }
 
     fn recent_signals(&self, age: Duration, most: usize) -> Result<Option<Vec<(ShardName, u64)>>> {
+        if self.partial_outage().is_some() {
+            return Ok(None);
+        }
         let sql = "SELECT shard, signal FROM lapsedb.shards WHERE signal_ms >= $1 LIMIT $2";
         let since = Timestamp(0) + self.0.database.clock.read().wall.saturating_sub(age);
         let found = self.connection()?.query(sql, &[&since.0, &(most as i64 + 1)], |row| {

@@ -1,12 +1,13 @@
 //! What only Citus can show. These need a coordinator with two workers; `.ci/citus` runs them.
 
-use std::{collections::BTreeSet, env, fs};
+use std::{collections::BTreeSet, env, fs, time::Duration};
 
 use futures_util::future::join_all;
 use lapsedb::Backend;
 use tonic::{Code, Status};
+use tonic_health::pb::health_check_response::ServingStatus;
 
-use super::{shards::check_log, *};
+use super::{outage::until_health, shards::check_log, *};
 use crate::support::format1::{Fixture, Origin};
 
 async fn back_up(client: &Client) -> Result<(), Status> {
@@ -132,6 +133,10 @@ async fn a_killed_worker_stops_only_its_own_shards_and_loses_nothing() {
     for failure in during.iter().filter(|outcome| outcome.is_err()) {
         refused(failure.clone(), Code::Unavailable, "DATABASE_UNAVAILABLE");
     }
+    for client in &clients {
+        eventually("the worker", async || client.admin().list_containers(ListContainersRequest::default()).await.ok())
+            .await;
+    }
     outcomes.extend(during.into_iter().chain(write(3).await.into_iter().map(|outcome| Ok(outcome.unwrap()))));
     eventually("the last deadline", async || clients[0].list().await.is_empty().then_some(())).await;
 
@@ -140,4 +145,58 @@ async fn a_killed_worker_stops_only_its_own_shards_and_loses_nothing() {
     let uncertain =
         outcomes.iter().filter(|outcome| outcome.as_ref().is_err_and(|status| status.code() == Code::Unknown));
     assert!(check_log(&log).is_superset(&acknowledged) && log.len() <= acknowledged.len() + uncertain.count());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Citus in LAPSEDB_TEST_CITUS, LAPSEDB_TEST_KILL_WORKER and LAPSEDB_TEST_START_WORKER"]
+async fn while_a_worker_is_away_nodes_serve_wake_watches_and_take_over_on_the_other() {
+    /// Brings the worker back for the next test, also if this one fails.
+    struct Outage;
+    impl Drop for Outage {
+        fn drop(&mut self) {
+            run_script("LAPSEDB_TEST_START_WORKER");
+        }
+    }
+    let database = Database::on_citus().await;
+    let ([victim, survivor], [writer, client]) = nodes(&database.url()).await;
+    // More than are polled by name.
+    let names: Vec<_> = (0..40).map(|number| format!("c{number}")).collect();
+    let mut watches = Vec::new();
+    for name in &names {
+        writer.on(name).create_container(Some(-1)).await;
+        watches.push(client.on(name).watch(Default::default()).await.unwrap());
+    }
+    let outage = Outage;
+    run_script("LAPSEDB_TEST_KILL_WORKER");
+    for node in [&victim, &survivor] {
+        eventually("the log line", async || node.log().contains("some shards cannot be reached").then_some(())).await;
+    }
+    until_health(&client, ServingStatus::Serving).await;
+
+    let write_all =
+        async |id| join_all(names.iter().map(async |name| writer.on(name).create(item(id, Some(2))).await)).await;
+    let mut living = Vec::new();
+    for (outcome, watch) in write_all("woken").await.into_iter().zip(watches) {
+        match outcome {
+            Ok(_) => living.push(watch),
+            failure => drop(refused(failure, Code::Unavailable, "DATABASE_UNAVAILABLE")),
+        }
+    }
+    assert!((10..=30).contains(&living.len()), "{}", living.len());
+    for watch in &mut living {
+        // Sooner than a heartbeat would find it.
+        let woken = tokio::time::timeout(Duration::from_secs(6), watch.take(1)).await;
+        assert_eq!(id(&woken.unwrap()[0]), "woken");
+    }
+    write_all("orphaned").await;
+    drop(victim);
+    for watch in &mut living {
+        assert_eq!(id(&watch.take(1).await[0]), "orphaned");
+    }
+
+    drop(outage);
+    eventually("the log line", async || survivor.log().contains("storage is back").then_some(())).await;
+    for name in &names {
+        client.on(name).create(item("later", None)).await.unwrap();
+    }
 }

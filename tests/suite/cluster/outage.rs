@@ -18,7 +18,7 @@ use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus,
 
 use super::*;
 
-async fn until_health(client: &Client, wanted: ServingStatus) {
+pub async fn until_health(client: &Client, wanted: ServingStatus) {
     eventually(wanted.as_str_name(), async || {
         let reply = HealthClient::new(client.channel.clone()).check(HealthCheckRequest::default()).await;
         (reply.unwrap().into_inner().status() == wanted).then_some(())
