@@ -168,8 +168,8 @@ impl Actor {
             (work.name.clone(), operations.map(|operation| operation.key().clone()).collect())
         };
         let mut held = transaction.lock_free(&works.iter().map(items).collect::<Vec<_>>())?.into_iter();
-        let skipped = works.extract_if(.., |_| held.next() == Some(false));
-        let skipped: Vec<_> = skipped.map(|work| Work { postponed: Some(Postponed::StepWasFull), ..work }).collect();
+        let mut skipped: Vec<_> = works.extract_if(.., |_| held.next() == Some(false)).collect();
+        skipped.iter_mut().for_each(|work| work.postponed = Some(Postponed::StepWasFull));
         if !skipped.is_empty() {
             self.mailbox.give_back(skipped);
         }

@@ -5,7 +5,8 @@
 //! bound of its own: each command's ticket holds its share of memory.
 //!
 //! On storage that other nodes share, a transaction costs round trips, so lightly loaded shards share one. The
-//! first of them *leads* it, and the others wait a moment for it to take them along, or to end.
+//! first of them *leads* it, and the others [wait](super::linger) for it to take them along, or to end. A shard that
+//! needs a transaction of its own does not wait, and nor do enough light ones to fill another.
 //!
 //! An admin's change needs all of a container's shards. It has a place in each one's queue, and a shard
 //! that comes to it is set aside until the last has. Those places are taken at one moment, so any two
@@ -19,7 +20,7 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{command::Command, time::Time};
+use super::{command::Command, linger::Linger, time::Time};
 use crate::{
     model::{Error, Operation, Result, ShardName, Timestamp},
     storage::Lane,
@@ -30,8 +31,8 @@ const SMALLEST_SPLIT: usize = 32;
 /// A shard is lightly loaded if its commands weigh less than this, and have fewer bytes than that.
 const LIGHT_WEIGHT: usize = 32;
 const LIGHT_BYTES: usize = 128 << 10;
-/// How long shards wait for a leader, before they start a transaction beside it.
-const LINGER: Duration = Duration::from_millis(4);
+/// When this many shards are ready, they do not wait for a leader.
+const CROWD: usize = 32;
 /// The actor looks at the clock at least this often, in case it has stepped or the machine has slept.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
@@ -48,10 +49,9 @@ struct State {
     /// By [`Lane`].
     ready: [VecDeque<ShardName>; 2],
     timers: BTreeSet<(Timestamp, ShardName)>,
-    /// The latest leader that is still with the actor, and until when others wait for it.
-    leader: Option<(ShardName, Instant)>,
-    /// Whether a thread sleeps until then, so that no other needs waking.
-    is_lingering: bool,
+    linger: Linger,
+    /// A time by which some sleeping thread will look at the shards that wait for a leader.
+    alarm: Option<Instant>,
     closed: bool,
 }
 
@@ -75,6 +75,8 @@ pub struct Work {
     pub postponed: Option<Postponed>,
     /// Its next turn is likely to be long or to fail, and should share no transaction.
     pub goes_alone: bool,
+    /// When it got its lock, if it leads.
+    led_since: Option<Instant>,
 }
 
 fn is_light(commands: &VecDeque<Command>) -> bool {
@@ -133,11 +135,9 @@ impl Mailbox {
                     state.timers.remove(&(time, name.clone()));
                 }
                 state.ready[Lane::Fast as usize].push_back(name);
-                if !state.is_lingering {
-                    self.changed[Lane::Fast as usize].notify_one();
-                }
             }
         }
+        self.call_thread(state);
         Ok(())
     }
 
@@ -176,13 +176,10 @@ impl Mailbox {
             if lane == Lane::Fast {
                 state.fire_timers(time.now());
             }
-            if !state.ready[lane as usize].is_empty() {
-                let Some(end) = state.linger_end(lane) else { return true };
-                if !std::mem::replace(&mut state.is_lingering, true) {
-                    changed.wait_until(&mut state, end);
-                    state.is_lingering = false;
-                    continue;
-                }
+            // Read first, so that the wait cannot end unnoticed between the two.
+            let alarm = state.linger.end().filter(|_| !state.ready[Lane::Fast as usize].is_empty());
+            if state.next_ready(lane).is_some() {
+                return true;
             }
             if lane == Lane::Slow {
                 changed.wait(&mut state);
@@ -190,7 +187,10 @@ impl Mailbox {
             }
             let next = state.timers.first().filter(|_| time.clock().manual().is_none());
             let sleep = next.map_or(LONGEST_SLEEP, |(next, _)| time.until(*next).min(LONGEST_SLEEP));
-            changed.wait_for(&mut state, sleep);
+            let wake = Instant::now() + sleep;
+            state.alarm = alarm.or(state.alarm);
+            changed.wait_until(&mut state, alarm.map_or(wake, |alarm| alarm.min(wake)));
+            state.alarm.take_if(|set| Some(*set) == alarm);
         }
         false
     }
@@ -201,11 +201,11 @@ impl Mailbox {
     pub fn take(&self, lane: Lane, now: Timestamp, most: usize, leads: bool) -> (Vec<Work>, bool) {
         let state = &mut *self.state.lock();
         state.fire_timers(now);
-        let most = if leads { usize::from(state.linger_end(lane).is_none()) } else { most };
+        let most = if leads { 1 } else { most };
         let (mut taken, mut is_gathered) = (Vec::<Work>::new(), false);
         while taken.len() < most
             && !is_gathered
-            && let Some(name) = state.ready[lane as usize].pop_front()
+            && let Some(name) = state.next_ready(lane).and_then(|index| state.ready[lane as usize].remove(index))
         {
             let first = state.queues.get(&name).and_then(|queue| queue.commands.front());
             match first.and_then(|command| command.request.rendezvous()).filter(|each| each.shard_count > 1) {
@@ -227,12 +227,11 @@ impl Mailbox {
             }
         }
         if let Some(leader) = taken.first().filter(|first| leads && first.is_light()) {
-            state.leader = Some((leader.name.clone(), Instant::now() + LINGER));
+            state.linger.start(&leader.name);
         }
-        for lane in [Lane::Fast, Lane::Slow] {
-            if !state.ready[lane as usize].is_empty() && (lane == Lane::Slow || !state.is_lingering) {
-                self.changed[lane as usize].notify_one();
-            }
+        self.call_thread(state);
+        if !state.ready[Lane::Slow as usize].is_empty() {
+            self.changed[Lane::Slow as usize].notify_one();
         }
         (taken, is_gathered)
     }
@@ -242,16 +241,18 @@ impl Mailbox {
         let state = &mut *self.state.lock();
         leader.commands.append(&mut state.queues.entry(leader.name.clone()).or_default().commands);
         if !leader.is_light() {
-            state.leader.take_if(|(name, _)| *name == leader.name);
-            self.changed[Lane::Fast as usize].notify_one();
+            state.linger.stop(&leader.name);
+            self.call_thread(state);
             return Vec::new();
         }
+        leader.led_since = Some(Instant::now());
+        state.linger.start(&leader.name);
         state.fire_timers(now);
         let ready = &mut state.ready[Lane::Fast as usize];
-        let (light, others): (Vec<_>, Vec<_>) = ready.drain(..most.min(ready.len())).partition(|name| {
-            state.queues.get(name).is_some_and(|queue| !queue.goes_alone && is_light(&queue.commands))
-        });
+        let (light, others): (Vec<_>, Vec<_>) =
+            ready.drain(..most.min(ready.len())).partition(|name| state.queues.get(name).is_some_and(Queue::is_light));
         others.into_iter().rev().for_each(|name| ready.push_front(name));
+        self.call_thread(state);
         light.into_iter().map(|name| state.work(name)).collect()
     }
 
@@ -273,8 +274,9 @@ impl Mailbox {
     pub fn give_back(&self, works: Vec<Work>) {
         let state = &mut *self.state.lock();
         // In reverse, so that those for which the step had no room keep their order at the front.
-        for Work { name, mut commands, wake_time, postponed, goes_alone } in works.into_iter().rev() {
-            state.leader.take_if(|(leader, _)| *leader == name);
+        for Work { name, mut commands, wake_time, postponed, goes_alone, led_since } in works.into_iter().rev() {
+            state.linger.stop(&name);
+            led_since.inspect(|since| state.linger.observe(since.elapsed()));
             if state.closed {
                 commands.drain(..).for_each(|command| command.answer(Err(Error::shutting_down())));
             }
@@ -297,22 +299,37 @@ impl Mailbox {
                 (_, None) => drop(state.queues.remove(&name)),
             }
         }
-        if !state.is_lingering {
+        // Also for the timers.
+        self.changed[Lane::Fast as usize].notify_one();
+    }
+
+    /// Wakes a thread if a shard can have its turn, or waits for a leader with no alarm set for it.
+    fn call_thread(&self, state: &State) {
+        let has_alarm = || state.alarm.zip(state.linger.end()).is_some_and(|(alarm, end)| alarm <= end);
+        if !state.ready[Lane::Fast as usize].is_empty() && (!has_alarm() || state.next_ready(Lane::Fast).is_some()) {
             self.changed[Lane::Fast as usize].notify_one();
         }
     }
 }
 
+impl Queue {
+    fn is_light(&self) -> bool {
+        !self.goes_alone && is_light(&self.commands)
+    }
+}
+
 impl State {
-    /// Until when the shards that are ready in a lane wait for the leader, if they do.
-    fn linger_end(&self, lane: Lane) -> Option<Instant> {
-        self.leader.as_ref().map(|(_, end)| *end).filter(|end| lane == Lane::Fast && Instant::now() < *end)
+    /// The place in a lane of the first shard that does not wait for a leader.
+    fn next_ready(&self, lane: Lane) -> Option<usize> {
+        let ready = &self.ready[lane as usize];
+        let lingers = lane == Lane::Fast && ready.len() < CROWD && self.linger.end().is_some();
+        ready.iter().position(|name| !(lingers && self.queues.get(name).is_some_and(Queue::is_light)))
     }
 
     fn work(&mut self, name: ShardName) -> Work {
         let queue = self.queues.entry(name.clone()).or_default();
         let (commands, wake_time) = (std::mem::take(&mut queue.commands), queue.timer.take());
-        Work { name, commands, wake_time, postponed: None, goes_alone: queue.goes_alone }
+        Work { name, commands, wake_time, postponed: None, goes_alone: queue.goes_alone, led_since: None }
     }
 
     fn set_timer(&mut self, name: &ShardName, time: Timestamp) {

@@ -15,6 +15,7 @@ mod feed;
 mod filter;
 mod handle;
 mod lanes;
+mod linger;
 mod local;
 mod mailbox;
 mod pool;

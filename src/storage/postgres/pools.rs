@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use deadpool::managed::{Pool, PoolError};
+use deadpool::managed::{Pool, PoolError, QueueMode};
 use tokio::{
     runtime::{Handle, Runtime},
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -63,8 +63,9 @@ impl Pools {
                 pooled: url.pooled.into(),
                 citus: false.into(),
             };
-            let pool = Pool::builder(connector).max_size(connections).build().map_err(misconfigured)?;
-            Ok(Host { pool, writes: Arc::default() })
+            // The session that was used last has its plans made, and its memory mapped and cached.
+            let pool = Pool::builder(connector).max_size(connections).queue_mode(QueueMode::Lifo);
+            Ok(Host { pool: pool.build().map_err(misconfigured)?, writes: Arc::default() })
         };
         let hosts: Vec<_> = url.hosts.iter().cloned().map(host).collect::<Result<_>>()?;
         let runtime = tokio::runtime::Builder::new_multi_thread()

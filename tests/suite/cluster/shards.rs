@@ -161,3 +161,25 @@ async fn lightly_loaded_shards_share_a_transaction_and_one_that_is_damaged_fails
     assert_eq!(write_all().await.iter().filter(|outcome| outcome.is_err()).count() as i64, damaged);
     assert!(damaged > 0);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL's programs in LAPSEDB_TEST_POSTGRES_BIN"]
+async fn lightly_loaded_shards_share_transactions_that_are_slow_too() {
+    const WRITERS: usize = 32;
+    let database = Database::start().await;
+    let (_node, [client]) = nodes(&database.url()).await;
+    create_sharded(&client, 16, 3600).await;
+    let delay = "
+        CREATE FUNCTION delay() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.03); RETURN NULL; END';
+        CREATE TRIGGER delay AFTER UPDATE ON lapsedb.shards EXECUTE FUNCTION delay()";
+    database.execute(delay).await;
+    let write = async |writer: usize| {
+        for count in 0..40 {
+            client.create(item(format!("{writer}-{count}"), None)).await.unwrap();
+        }
+    };
+    join_all((0..WRITERS).map(write)).await;
+    // Two groups take turns, so it is at best half of the writers.
+    let each: i64 = database.value("SELECT count(*) / count(DISTINCT xmin::text) FROM lapsedb.items").await;
+    assert!(each > WRITERS as i64 / 4, "{each} writes to a transaction");
+}
