@@ -90,13 +90,13 @@ async fn nodes_share_one_budget_for_writes_and_for_reads() {
     const RATE: f64 = 400.0;
     let database = Database::start_or_use_citus().await;
     let (_nodes, clients) = nodes::<3>(&database.url()).await;
-    for (container, cost) in [("writes", 2.0 * 22.67), ("reads", 4.76)] {
+    for (container, cost) in [("writes", 2.0 * 98.29), ("reads", 20.28)] {
         let (clients, start) = (clients.each_ref().map(|client| client.on(container)), Instant::now());
         let request = CreateContainerRequest { request_units_per_second: RATE as i32, ..Default::default() };
         clients[0].create_container_with(request).await.unwrap();
-        clients[0].create(sized("a", 64 << 10)).await.unwrap();
+        clients[0].create(sized("a", 256 << 10)).await.unwrap();
 
-        // Each node alone asks for more than the rate.
+        // Each node alone asks for more than the rate, even at 20 calls a second.
         let spend = async |client: &Client| {
             let (mut spent, mut throttled) = (0.0, 0);
             while start.elapsed() < Duration::from_secs(5) || throttled == 0 {
