@@ -14,6 +14,12 @@ pub trait Storage: Send + Sync {
     /// The whole store as of its last durable commit.
     fn snapshot(&self) -> Result<Box<dyn Snapshot>>;
 
+    /// On storage that spans servers, a snapshot is of one instant only within each shard. In this one, all that
+    /// `shards_of` or `all_shards` gives is of one instant, for which they hold up commits for a moment.
+    fn aligned_snapshot(&self) -> Result<Box<dyn Snapshot>> {
+        self.snapshot()
+    }
+
     /// A snapshot whose point reads never wait. One that the caches cannot answer, or that is large,
     /// fails with `Error::slow_path`.
     fn cached_snapshot(&self) -> Option<Box<dyn Snapshot>> {

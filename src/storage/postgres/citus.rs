@@ -3,11 +3,16 @@
 //! All the rows of a shard are on one worker, where a transaction on it commits in one phase. Only an
 //! admin's change spans workers. Citus commits that in two phases, and has no snapshot that spans workers,
 //! so a reader can find it on some of them only. [`is_whole`] tells, and the reader then starts again.
+//! A backup needs more, since it must not hold a write and lack an earlier one: see [`align_snapshots`].
 
 use std::{slice, sync::Arc};
 
+use tokio_postgres::error::SqlState;
+
 use super::{
     connection::{Connection, Failure, LONG_STATEMENT_TIMEOUT, Statement},
+    database::Database,
+    failure::unavailable,
     rows,
 };
 use crate::model::{Error, Reason, Result, Shard};
@@ -24,6 +29,11 @@ const DISTRIBUTE: &str = "
         colocate_with => CASE $1::text WHEN 'lapsedb.shards' THEN 'none' ELSE 'lapsedb.shards' END)";
 /// Citus copies the rows to the workers, and would leave the old ones where no purge finds them.
 const DROP_OLD_ROWS: &str = "SELECT FROM truncate_local_data_after_distributing_table($1::text::regclass)";
+
+/// Every writer locks a row of this table first, so this waits for those that have, and holds back the others.
+const PAUSE_WRITERS: &str = "SET LOCAL lock_timeout = '2s'; LOCK lapsedb.shards IN EXCLUSIVE MODE";
+/// It finds nothing, but has to ask every worker.
+const VISIT_WORKERS: &str = "SELECT FROM lapsedb.shards WHERE wake_ms = -1";
 
 /// Distributes the tables that are not yet. Of nodes that start together, one does and the others wait.
 pub fn distribute(connection: &mut Connection) -> Result<()> {
@@ -44,6 +54,20 @@ pub fn distribute(connection: &mut Connection) -> Result<()> {
     all().and_then(|()| connection.commit()).map_err(|failure| {
         Error::new(Reason::SchemaNotCreated, format!("Citus cannot distribute the tables: {}", failure.describe()))
     })
+}
+
+/// Gives `reader` a new snapshot on every worker, at a moment when nothing can commit on any.
+pub fn align_snapshots(reader: &Connection, database: &Database) -> Result<()> {
+    reader.renew_snapshot()?;
+    let mut pause = database.connection()?;
+    pause.begin("BEGIN ISOLATION LEVEL READ COMMITTED");
+    pause.script(PAUSE_WRITERS).map_err(|failure| match failure.is(&SqlState::LOCK_NOT_AVAILABLE) {
+        true => unavailable("a long transaction leaves no moment at which to take a snapshot of all workers"),
+        false => failure.into(),
+    })?;
+    reader.script(VISIT_WORKERS)?;
+    // It fails if the lock was lost meanwhile.
+    Ok(pause.commit()?)
 }
 
 /// Whether a container's shards, each with its `change_id`, all show the same admin's change.

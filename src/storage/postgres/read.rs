@@ -110,7 +110,11 @@ impl Session {
     fn whole_containers(&self, read: impl Fn() -> Result<Found>) -> Result<Vec<Arc<Shard>>> {
         let start = Instant::now();
         loop {
-            let found = read()?;
+            let mut found = read()?;
+            if self.is_aligned && self.connection.is_citus() && found.len() > 1 {
+                citus::align_snapshots(&self.connection, &self.inner.database)?;
+                found = read()?;
+            }
             let mut containers = found.chunk_by(|(one, _), (other, _)| one.name().container == other.name().container);
             if !self.connection.is_citus() || containers.all(citus::is_whole) {
                 return Ok(without_change_ids(found));

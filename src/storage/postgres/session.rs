@@ -29,6 +29,8 @@ pub struct Session {
     pub queued_count: usize,
     /// A wait for a lock has failed, which has ended the transaction.
     pub has_given_up: bool,
+    /// Whether its snapshots on Citus's workers must be of one instant.
+    pub is_aligned: bool,
     pub inner: Arc<Inner>,
     pub _snapshot_slot: Option<OwnedSemaphorePermit>,
 }

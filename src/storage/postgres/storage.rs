@@ -30,6 +30,7 @@ impl Postgres {
             locked: Vec::new(),
             queued_count: 0,
             has_given_up: false,
+            is_aligned: false,
             inner: self.0.clone(),
             _snapshot_slot,
         }))
@@ -46,6 +47,12 @@ impl Storage for Postgres {
 
     fn snapshot(&self) -> Result<Box<dyn Snapshot>> {
         Ok(self.session(BEGIN_SNAPSHOT, Some(self.0.database.pools.snapshot_slot()?))?)
+    }
+
+    fn aligned_snapshot(&self) -> Result<Box<dyn Snapshot>> {
+        let mut session = self.session(BEGIN_SNAPSHOT, Some(self.0.database.pools.snapshot_slot()?))?;
+        session.is_aligned = true;
+        Ok(session)
     }
 
     fn begin(&self, _: Lane) -> Result<Box<dyn Transaction>> {

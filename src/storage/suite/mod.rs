@@ -53,6 +53,7 @@ on_every_backend!(
     the_longest_keys_fit,
     a_hierarchical_key_is_found_by_each_prefix,
     shards_are_found_by_container,
+    all_shards_can_be_seen_at_one_instant,
     an_absolute_deadline_has_an_index_of_its_own,
     a_body_that_was_lost_costs_no_other,
     a_touch_keeps_its_body_through_to_the_log,
@@ -309,6 +310,31 @@ fn shards_are_found_by_container(storage: &dyn Storage) {
     assert!(all.iter().all(|shard| snapshot.scan(shard, &[], None, ALL).unwrap().is_empty()));
     assert_eq!(snapshot.shards_of(&name("a")).unwrap(), all[..11]);
     assert_eq!(snapshot.first_shards(Some(&name("a")), 2).unwrap(), [all[11].clone(), all[13].clone()]);
+}
+
+fn all_shards_can_be_seen_at_one_instant(storage: &dyn Storage) {
+    let pair = [0, 1].map(|number| create_shard(storage, name("c").shard(number), 2));
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| {
+            for _ in 0..30 {
+                let seen = storage.aligned_snapshot().unwrap().all_shards().unwrap();
+                let [first, second] = [0, 1].map(|index| seen[index].state.signal - pair[index].state.signal);
+                assert!([second, second + 1].contains(&first), "{first} and {second} commits");
+            }
+        });
+        for shard in pair.iter().cycle().take_while(|_| !reader.is_finished()) {
+            // A writer that has waited long for the reader must try again.
+            let mut transaction = storage.begin(Lane::Fast).unwrap();
+            let mut changes = loop {
+                match transaction.lock(shard.name(), false).unwrap() {
+                    Lock::Held(stored) => break Changes::new(stored, Effect::Durable),
+                    _ => transaction = storage.begin(Lane::Fast).unwrap(),
+                }
+            };
+            Arc::make_mut(&mut changes.shard).state.signal += 1;
+            transaction.commit(vec![changes]).unwrap();
+        }
+    });
 }
 
 fn an_absolute_deadline_has_an_index_of_its_own(storage: &dyn Storage) {

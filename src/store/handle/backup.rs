@@ -43,7 +43,7 @@ impl Store {
     pub async fn backup(&self, container: Option<Name>) -> Result<Backup> {
         let (slot, inner) = (self.inner.lanes.backups.take(Holder::Anyone).await?, self.inner.clone());
         let begin = move || {
-            let snapshot = inner.reader.storage.snapshot()?;
+            let snapshot = inner.reader.storage.aligned_snapshot()?;
             let (shards, snapshot) = match container {
                 None => (snapshot.all_shards()?, snapshot),
                 Some(name) => {

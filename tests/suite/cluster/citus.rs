@@ -7,7 +7,11 @@ use lapsedb::Backend;
 use tonic::{Code, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 
-use super::{outage::until_health, shards::check_log, *};
+use super::{
+    outage::until_health,
+    shards::{check_log, lock_second_shard},
+    *,
+};
 use crate::support::format1::{Fixture, Origin};
 
 async fn back_up(client: &Client) -> Result<(), Status> {
@@ -94,6 +98,19 @@ async fn no_read_or_backup_shows_a_change_that_has_reached_only_some_workers() {
     let (items, backup, ()) = tokio::join!(client.list(), back_up(&client), finish);
     backup.unwrap();
     assert!(items.len() == 10 && items.iter().all(|item| item.expire_time.is_none()));
+}
+
+#[tokio::test]
+#[ignore = "needs Citus in LAPSEDB_TEST_CITUS"]
+async fn a_backup_begins_only_when_no_commit_is_under_way() {
+    let database = Database::on_citus().await;
+    let (_node, [client]) = nodes(&database.url()).await;
+    create_sharded(&client, 2, 3600).await;
+    let session = lock_second_shard(&database).await;
+    refused(back_up(&client).await, Code::Unavailable, "DATABASE_UNAVAILABLE");
+    session.batch_execute("COMMIT").await.unwrap();
+    back_up(&client).await.unwrap();
+    client.create(item("a", None)).await.unwrap();
 }
 
 #[tokio::test]

@@ -20,7 +20,7 @@ pub fn check_log(log: &[Expiration]) -> BTreeSet<&str> {
 }
 
 /// A session that holds the row of the last of two shards.
-async fn lock_second_shard(database: &Database) -> tokio_postgres::Client {
+pub async fn lock_second_shard(database: &Database) -> tokio_postgres::Client {
     let key: String = database.value("SELECT shard FROM lapsedb.shards WHERE shard <> 'c'").await;
     let session = database.session().await;
     session
