@@ -31,7 +31,7 @@ const DISTRIBUTE: &str = "
 const DROP_OLD_ROWS: &str = "SELECT FROM truncate_local_data_after_distributing_table($1::text::regclass)";
 
 /// Every writer locks a row of this table first, so this waits for those that have, and holds back the others.
-const PAUSE_WRITERS: &str = "SET LOCAL lock_timeout = '2s'; LOCK lapsedb.shards IN EXCLUSIVE MODE";
+const PAUSE_WRITERS: &str = "LOCK lapsedb.shards IN EXCLUSIVE MODE";
 /// It finds nothing, but has to ask every worker.
 const VISIT_WORKERS: &str = "SELECT FROM lapsedb.shards WHERE wake_ms = -1";
 
@@ -61,6 +61,7 @@ pub fn align_snapshots(reader: &Connection, database: &Database) -> Result<()> {
     reader.renew_snapshot()?;
     let mut pause = database.connection()?;
     pause.begin("BEGIN ISOLATION LEVEL READ COMMITTED");
+    pause.defer("SET LOCAL lock_timeout = '2s'");
     pause.script(PAUSE_WRITERS).map_err(|failure| match failure.is(&SqlState::LOCK_NOT_AVAILABLE) {
         true => unavailable("a long transaction leaves no moment at which to take a snapshot of all workers"),
         false => failure.into(),

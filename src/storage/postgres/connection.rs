@@ -7,7 +7,7 @@ use std::{
 };
 
 use deadpool::managed::{Object, Pool};
-use futures_util::future::{maybe_done, try_join, try_join3};
+use futures_util::future::{maybe_done, try_join, try_join_all, try_join3};
 use tokio::runtime::Handle;
 use tokio_postgres::{Row, error::SqlState, types::ToSql};
 use tokio_util::sync::CancellationToken;
@@ -164,13 +164,16 @@ impl Connection {
         // If the settings last for a transaction, a lone statement is given one.
         let lone = !self.in_transaction && !link.keeps_settings();
         let opening = self.opening.take().or(lone.then_some("BEGIN ISOLATION LEVEL READ COMMITTED"));
-        let opening = opening.map(|script| link.opening(script, self.writes && !lone));
+        let opening = opening.map(|script| link.opening(script, self.writes && !lone)).unwrap_or_default();
         let send = async |script: Option<&str>| match script {
             Some(script) => link.client.batch_execute(script).await,
             None => Ok(()),
         };
         let deferred = Some(self.deferred.take()).filter(|script| !script.is_empty());
-        let before = try_join(send(opening.as_deref()), send(deferred.as_deref()));
+        let before = try_join(
+            try_join_all(opening.iter().map(|script| link.client.batch_execute(script))),
+            send(deferred.as_deref()),
+        );
         let [at_once, later] = [!link.direct, link.direct].map(|is_now| (lone && is_now).then_some("COMMIT"));
         let all = link.within(timeout, async {
             let outcome = try_join3(before, call(link), send(at_once)).await;

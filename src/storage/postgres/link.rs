@@ -48,7 +48,8 @@ const SETTINGS: [&str; 6] = [
 ];
 const PLAIN_SETTINGS: [&str; 1] = ["plan_cache_mode = force_generic_plan"];
 /// Citus needs a statement's parameters to find its worker. Each connection to a worker has a snapshot of its
-/// own, so there must be only one. A commit that fails on a worker shows only as a warning.
+/// own, so there must be only one. A commit that fails on a worker shows only as a warning. The last
+/// has all later settings passed on to the workers.
 const CITUS_SETTINGS: [&str; 5] = [
     "plan_cache_mode = auto",
     "citus.max_adaptive_executor_pool_size = 1",
@@ -187,13 +188,21 @@ impl Link {
         self.warnings.load(Relaxed)
     }
 
-    /// The script that starts a transaction: `script`, with any settings after its `BEGIN`.
-    pub fn opening(&self, script: &'static str, writes: bool) -> Cow<'static, str> {
+    /// The scripts that start a transaction: `script`, with any settings after its `BEGIN`.
+    ///
+    /// For each `SET` that Citus passes on, it runs the whole script that holds it on the workers. So each of
+    /// those is a script of its own.
+    pub fn opening(&self, script: &'static str, writes: bool) -> Vec<Cow<'static, str>> {
         if self.keeps_settings() {
-            return script.into();
+            return vec![script.into()];
         }
         let (begin, rest) = script.split_once(';').unwrap_or((script, ""));
-        format!("{begin}; {} {rest}", self.setup(writes)).into()
+        let first = format!("{begin}; {}", self.setup(writes));
+        if !self.citus {
+            return vec![(first + rest).into()];
+        }
+        let for_workers = SETTINGS.iter().map(|setting| format!("SET LOCAL {setting}").into());
+        [first.into()].into_iter().chain(for_workers).chain((!rest.is_empty()).then_some(rest.into())).collect()
     }
 
     /// Applies the settings, and for a writer takes the lock that marks a node's session. Both last equally long.
@@ -204,8 +213,10 @@ impl Link {
         } else {
             ("SESSION", "pg_try_advisory_lock_shared")
         };
-        let own: &[&str] = if self.citus { &CITUS_SETTINGS } else { &PLAIN_SETTINGS };
-        let settings = [&[IDLE_SETTING], own, &SETTINGS].concat();
+        let settings = match self.citus {
+            true => [&[IDLE_SETTING][..], &CITUS_SETTINGS].concat(),
+            false => [&[IDLE_SETTING][..], &PLAIN_SETTINGS, &SETTINGS].concat(),
+        };
         let mut script: String = settings.iter().map(|setting| format!("SET {scope} {setting};")).collect();
         if writes {
             script += &format!(

@@ -72,6 +72,8 @@ pub async fn new_database(server: &str) -> String {
         return url;
     }
 
+    // Adding a worker alters the role on it, which fails if two sessions do it at once.
+    first.batch_execute("SELECT pg_advisory_lock(1)").await.unwrap();
     let login: Config = url.parse().unwrap();
     let coordinator = connect(&login).await.unwrap();
     // Fewer ranges than the default make the tables sooner.
