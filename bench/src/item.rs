@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use serde_json::json;
 
@@ -93,6 +93,12 @@ pub fn verify(index: u64, json: &str) -> Result<u32> {
         revision.parse().ok().filter(|_| intact)
     };
     revision().with_context(|| format!("item {} came back as {json}", id(index)))
+}
+
+/// Checks that these are the items at `indexes`, in order.
+pub fn verify_all<'a>(indexes: &[u64], items: impl ExactSizeIterator<Item = &'a str>) -> Result<()> {
+    ensure!(items.len() == indexes.len(), "{} keys gave {} items", indexes.len(), items.len());
+    indexes.iter().zip(items).try_for_each(|(&index, json)| verify(index, json).map(drop))
 }
 
 fn mix(bits: u64, multiplier: u64) -> u64 {

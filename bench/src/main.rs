@@ -5,6 +5,7 @@
 
 mod item;
 mod options;
+mod order;
 mod process;
 mod proto;
 mod report;

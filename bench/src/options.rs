@@ -4,7 +4,10 @@ use std::{env, fmt, net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::{Parser, ValueEnum, value_parser};
 
-use crate::item::{DEFAULT_ITEM_BYTES, ITEM_BYTES};
+use crate::{
+    item::{DEFAULT_ITEM_BYTES, ITEM_BYTES},
+    order::Shape,
+};
 
 const DEFAULT_SERVER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/release/lapsedb");
 const DEFAULT_PLOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/lag.svg");
@@ -21,6 +24,12 @@ pub struct Options {
     /// The size of each item
     #[arg(long, default_value_t = DEFAULT_ITEM_BYTES as u32, value_parser = value_parser!(u32).range(64..=2_000_000))]
     pub item_bytes: u32,
+    /// Orders of each shape, for the rows of queries and indexes
+    #[arg(long, default_value_t = 200_000, value_parser = value_parser!(u64).range(100..=1_000_000_000))]
+    pub query_items: u64,
+    /// The shapes of those orders, separated by commas [default: all]
+    #[arg(long, value_delimiter = ',')]
+    shapes: Vec<Shape>,
     /// Runs to take the median of
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=100))]
     pub runs: u32,
@@ -43,7 +52,7 @@ pub struct Options {
     #[arg(long, default_value = DEFAULT_PLOT)]
     pub plot: PathBuf,
     /// Uses tiny sizes, to check results and not speed
-    #[arg(long, conflicts_with_all = ["items", "runs", "seconds", "lag_wait"])]
+    #[arg(long, conflicts_with_all = ["items", "query_items", "runs", "seconds", "lag_wait"])]
     pub smoke: bool,
     /// Makes this process the ceiling's server.
     #[arg(long, hide = true)]
@@ -57,7 +66,7 @@ impl Options {
         if !options.smoke {
             return options;
         }
-        Self { items: 2_000, runs: 1, seconds: 1, lag_wait: 10, ..options }
+        Self { items: 2_000, query_items: 2_500, runs: 1, seconds: 1, lag_wait: 10, ..options }
     }
 
     pub fn has_system(&self, system: System) -> bool {
@@ -66,6 +75,10 @@ impl Options {
 
     pub fn has_row(&self, row: Row) -> bool {
         self.rows.is_empty() || self.rows.contains(&row)
+    }
+
+    pub fn shapes(&self) -> Vec<Shape> {
+        if self.shapes.is_empty() { Shape::value_variants().to_vec() } else { self.shapes.clone() }
     }
 
     pub fn run_length(&self) -> Duration {
@@ -77,7 +90,7 @@ impl Options {
 pub enum System {
     /// LapseDB on its embedded store
     Lapsedb,
-    /// A tonic server that does nothing and returns 1 KB
+    /// A gRPC server that does nothing and returns one item
     Ceiling,
     Valkey,
     Mongodb,
@@ -113,6 +126,20 @@ pub enum Row {
     Get,
     /// Batched upserts
     Bulk,
+    /// Batched upserts of only 1,000 keys
+    HotKeys,
+    /// Batched touches
+    Touch,
+    /// Single upserts on one stream
+    Stream,
+    /// Gets of 100 keys to a call
+    GetMany,
+    /// Queries with and without indexes, and the building of those
+    Query,
+    /// Expiry lag while another container is scanned
+    ScanLag,
+    /// Bulk writes and a mass expiry, with two indexes and with none
+    Indexed,
     /// Upserts with each kind of change feed, against those with none
     Feed,
     /// Pull and acknowledge, after a mass expiry

@@ -1,18 +1,27 @@
 //! The lines of the table: what each is called, its unit, and its targets.
 
 use super::rounded;
-use crate::{options::System, stats::Figure};
+use crate::{
+    options::System,
+    order::{Query, Shape},
+    stats::Figure,
+};
 
 /// In the order of the table.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Metric {
     Lag,
     LagDuringWrites,
+    LagDuringScans,
     MassRate,
     LagDuringMass,
     Upsert,
     Get,
+    GetMany,
+    Stream,
     Bulk,
+    HotKeys,
+    Touch,
     Load,
     FeedCost { is_bulk: bool, keeps_all: bool },
     Pull,
@@ -31,6 +40,10 @@ pub enum Metric {
     LagDuringFlood,
     Refusal,
     OverloadMemory,
+    Query { shape: Shape, query: Query },
+    IndexBuild { shape: Shape },
+    OrderLoad { indexes: usize },
+    OrderExpiry { indexes: usize },
     PostgresLag { nodes: usize, shards: u32 },
     PostgresUpsert { nodes: usize, shards: u32 },
     SlowCommits { shards: u32 },
@@ -47,6 +60,8 @@ pub enum Target {
     Times(f64, System),
     /// The same, against every peer that was measured.
     TimesBestPeer(f64),
+    /// Its rate is at least this many times its own in another line, which has this name.
+    TimesOwn(f64, Metric, &'static str),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,6 +83,15 @@ impl Metric {
             Self::Upsert => "Unary upsert, 64 in flight",
             Self::Get => "Unary get, 64 in flight",
             Self::Bulk => "Bulk upsert, 1,000 to a batch",
+            Self::LagDuringScans => "Expiry lag p99 while another container is scanned",
+            Self::GetMany => "Get of 100 keys to a call: items",
+            Self::Stream => "Single upserts on one stream, 64 in flight",
+            Self::HotKeys => "Bulk upsert of 1,000 hot keys",
+            Self::Touch => "Bulk touch, 1,000 to a batch",
+            Self::Query { shape, query } => return format!("Query of {shape} orders: {}", query.title()),
+            Self::IndexBuild { shape } => return format!("Three indexes built on {shape} orders (one run)"),
+            Self::OrderLoad { indexes } => return format!("Bulk load of orders with {indexes} indexes"),
+            Self::OrderExpiry { indexes } => return format!("Mass expiry of orders with {indexes} indexes"),
             Self::Load => "First load (one run)",
             Self::FeedCost { is_bulk, keeps_all } => {
                 let (call, feed) =
@@ -129,6 +153,9 @@ impl Metric {
             | Self::SlowCommits { .. }
             | Self::PostgresUpsert { .. } => Unit::PerSecond,
             Self::PeakMemory | Self::CurrentMemory | Self::MassMemory | Self::OverloadMemory => Unit::Megabytes,
+            Self::LagDuringScans | Self::Query { .. } | Self::IndexBuild { .. } => Unit::Milliseconds,
+            Self::GetMany | Self::Stream | Self::HotKeys | Self::Touch => Unit::PerSecond,
+            Self::OrderLoad { .. } | Self::OrderExpiry { .. } => Unit::PerSecond,
             Self::PushLag | Self::Seek => Unit::Milliseconds,
             Self::Push | Self::Filter => Unit::PerSecond,
             Self::Idle | Self::IdleAfterMass | Self::PostgresIdle => Unit::Percent,
@@ -138,24 +165,36 @@ impl Metric {
 
     pub fn targets(self, items: u64) -> Vec<Target> {
         use System::{Ceiling, Etcd, Mongodb, Postgres, Valkey};
-        use Target::{AtLeast, AtMost, Times, TimesBestPeer};
+        use Target::{AtLeast, AtMost, Times, TimesBestPeer, TimesOwn};
         match self {
             Self::Lag => vec![AtMost(5.0), TimesBestPeer(100.0)],
-            Self::LagDuringWrites => vec![AtMost(25.0)],
+            Self::LagDuringWrites => vec![AtMost(2.0)],
+            Self::LagDuringScans => vec![AtMost(10.0)],
             Self::MassRate => vec![AtLeast(60_000.0)],
             Self::LagDuringMass | Self::PostgresLag { shards: 1, .. } => vec![AtMost(50.0)],
             Self::PostgresLag { .. } => vec![AtMost(10.0)],
-            Self::Upsert => vec![Times(0.5, Ceiling), Times(1.5, Mongodb), Times(1.5, Etcd)],
-            Self::Get => vec![Times(0.7, Ceiling), Times(2.0, Mongodb), Times(2.0, Etcd)],
-            Self::Bulk => vec![Times(1.0, Valkey)],
+            Self::Upsert if items > 1_000_000 => vec![Times(0.65, Ceiling)],
+            Self::Get if items > 1_000_000 => vec![Times(0.7, Ceiling)],
+            Self::Upsert => vec![Times(0.8, Ceiling), Times(1.5, Mongodb), Times(1.5, Etcd)],
+            Self::Get => vec![Times(0.9, Ceiling), Times(2.0, Mongodb), Times(2.0, Etcd)],
+            Self::GetMany | Self::Stream => vec![Times(1.0, Valkey)],
+            Self::Bulk => vec![Times(2.0, Valkey)],
+            Self::HotKeys => vec![Times(2.5, Valkey)],
+            Self::Touch => vec![TimesOwn(3.0, Self::Bulk, "bulk upsert")],
+            Self::Query { query: Query::Partitions | Query::Equality | Query::Top, .. } => vec![Times(1.0, Mongodb)],
+            Self::Query { query: Query::PagedSort | Query::Filter | Query::Count, .. } => vec![Times(2.0, Mongodb)],
+            Self::Query { query: Query::Group, .. } => vec![Times(3.0, Mongodb)],
+            Self::Query { query: Query::PagedRange, .. } | Self::IndexBuild { .. } => Vec::new(),
+            Self::OrderLoad { indexes: 0 } | Self::OrderExpiry { indexes: 0 } => Vec::new(),
+            Self::OrderLoad { .. } => vec![TimesOwn(0.6, Self::OrderLoad { indexes: 0 }, "with none")],
+            Self::OrderExpiry { .. } => vec![TimesOwn(0.6, Self::OrderExpiry { indexes: 0 }, "with none")],
             Self::FeedCost { .. } => vec![AtLeast(0.8)],
             Self::Pull => vec![AtLeast(30_000.0)],
             Self::PushLag => vec![AtMost(5.0)],
             Self::Push => vec![Times(0.5, Ceiling)],
             Self::Filter => vec![AtLeast(200_000.0)],
             Self::TtlChange | Self::Seek => vec![AtMost(10.0)],
-            Self::PeakMemory | Self::MassMemory if items <= 1_000_000 => vec![AtMost(600.0)],
-            Self::PeakMemory | Self::MassMemory => vec![AtMost(900.0)],
+            Self::PeakMemory | Self::MassMemory => vec![AtMost(600.0)],
             Self::Start => vec![AtMost(5_000.0)],
             Self::Idle | Self::IdleAfterMass => vec![AtMost(1.0)],
             Self::PostgresUpsert { shards: 1, .. } => vec![Times(0.7, Postgres)],

@@ -20,10 +20,11 @@ const CEILINGS: [System; 2] = [System::Ceiling, System::Postgres];
 pub fn render(report: &Report, options: &Options) -> String {
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let mut text = format!(
-        "Resident items: {} of {} bytes. Cores: {cores}, shared by client and server. Median of: {} \
+        "Resident items: {} of {} bytes. Orders: {}. Cores: {cores}, shared by client and server. Median of: {} \
          × {} s. A ratio above 1 is in LapseDB's favour. A dash means not measured.\n\n",
         grouped(options.items),
         grouped(options.item_bytes.into()),
+        grouped(options.query_items),
         options.runs,
         options.seconds,
     );
@@ -104,6 +105,7 @@ impl Line<'_> {
             Target::AtLeast(limit) => format!("at least {}", amount(limit)),
             Target::Times(factor, system) => format!("{factor}× {}", name(system)),
             Target::TimesBestPeer(factor) => format!("{factor}× the best peer measured"),
+            Target::TimesOwn(factor, _, name) => format!("{factor}× {name}"),
         };
         let verdict = match self.is_met(target) {
             Some(true) => "met",
@@ -127,6 +129,9 @@ impl Line<'_> {
             Target::AtMost(limit) => Some(ours.value <= limit),
             Target::AtLeast(limit) => Some(ours.value >= limit),
             Target::Times(factor, system) => reaches(self.ratio(system)?, factor),
+            Target::TimesOwn(factor, other, _) => {
+                Some(ours.value >= factor * self.report.median(other, System::Lapsedb)?.value)
+            }
             Target::TimesBestPeer(factor) => {
                 let ratios = PEERS.into_iter().filter_map(|peer| self.ratio(peer));
                 reaches(ratios.min_by(|left, right| left.value.total_cmp(&right.value))?, factor)
@@ -166,7 +171,7 @@ mod tests {
             line(&report, Metric::Get),
             "| Unary get, 64 in flight | 30,000/s | 60,000/s | – | 10,000/s | 50,000/s \
              | 0.50× Valkey: **loses**<br>3.00× etcd<br>0.60× ceiling \
-             | 0.7× ceiling: **missed**<br>2× MongoDB: not judged<br>2× etcd: met |\n"
+             | 0.9× ceiling: **missed**<br>2× MongoDB: not judged<br>2× etcd: met |\n"
         );
     }
 
@@ -189,6 +194,6 @@ mod tests {
         let (mut report, metric) = (Report::default(), Metric::LagDuringWrites);
         report.record_lags(metric, System::Lapsedb, &[Figure::exact(1.0)]);
         report.record_shortfall(metric, System::Lapsedb, "too few writes".to_owned());
-        assert!(line(&report, metric).contains("at most 25 ms: **missed**"));
+        assert!(line(&report, metric).contains("at most 2 ms: **missed**"));
     }
 }

@@ -1,13 +1,24 @@
-//! A tonic server that does nothing: the most that any server behind this API could reach.
+//! A gRPC server that does nothing: the most that any server behind this API could reach. It has LapseDB's
+//! allocator, and gathers its replies into few writes with LapseDB's own code.
 //!
 //! It is this program run a second time, and LapseDB's client drives it.
+
+#[path = "../../../src/server/gather.rs"]
+mod gather;
 
 use std::{env, net::SocketAddr, process::Command, time::SystemTime};
 
 use anyhow::{Context, Result};
+use hyper::server::conn::http2;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    service::TowerToHyperService,
+};
 use prost_types::Timestamp;
-use tonic::{Request, Response, Status, transport::Server};
+use tokio::net::TcpListener;
+use tonic::{Request, Response, Status};
 
+use self::gather::Gathering;
 use super::lapsedb::Client;
 use crate::{
     item::{self, Item},
@@ -19,6 +30,9 @@ use crate::{
     report::Metric,
     work::Trial,
 };
+
+/// As LapseDB's.
+const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
 
 pub async fn run(trial: Trial<'_>) -> Result<()> {
     let [address, _] = process::free_addresses()?;
@@ -48,8 +62,19 @@ pub async fn serve(address: SocketAddr) -> Result<()> {
         deadline_source: proto::DeadlineSource::ContainerDefault.into(),
         countdown_start_time: None,
     };
-    let service = ItemServiceServer::new(Ceiling { item });
-    Ok(Server::builder().serve(address, service).await?)
+    let service = TowerToHyperService::new(ItemServiceServer::new(Ceiling { item }));
+    let listener = TcpListener::bind(address).await?;
+    loop {
+        let ((socket, _), service) = (listener.accept().await?, service.clone());
+        socket.set_nodelay(true)?;
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.auto_date_header(false).initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+        tokio::spawn(Gathering::drive(
+            socket,
+            || {},
+            move |socket| builder.serve_connection(TokioIo::new(socket), service),
+        ));
+    }
 }
 
 struct Ceiling {

@@ -5,7 +5,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
-use super::lapsedb::{Client, Node, RESIDENT};
+use super::{
+    lapsedb::{Client, Node, RESIDENT},
+    lapsedb_orders,
+};
 use crate::{
     options::Row,
     process,
@@ -17,10 +20,16 @@ use crate::{
 const WRITES_BEFORE_CRASH: Duration = Duration::from_secs(1);
 
 pub async fn run(mut trial: Trial<'_>) -> Result<()> {
-    let needs_residents =
-        |row: Row| !matches!(row, Row::Feed | Row::Overload | Row::Isolation) && !subscriptions::ROWS.contains(&row);
+    let needs_residents = |row: Row| {
+        !matches!(row, Row::Feed | Row::Overload | Row::Isolation)
+            && !subscriptions::ROWS.contains(&row)
+            && !lapsedb_orders::ROWS.contains(&row)
+    };
     if Row::value_variants().iter().any(|&row| needs_residents(row) && trial.options.has_row(row)) {
         on_new_node(&mut trial, measure).await?;
+    }
+    if lapsedb_orders::ROWS.iter().any(|&row| trial.options.has_row(row)) {
+        on_new_node(&mut trial, lapsedb_orders::measure).await?;
     }
     if subscriptions::ROWS.iter().any(|&row| trial.options.has_row(row)) {
         trial.subscription_rows().await?;
@@ -58,7 +67,7 @@ async fn measure(trial: &mut Trial<'_>, node: &mut Node) -> Result<()> {
     trial.idle(&node.process).await?;
     trial.common_rows(&client).await?;
     trial.lag_during_writes(&client).await?;
-    trial.bulk(&client).await?;
+    trial.bulk_rows(&client).await?;
     trial.memory(&node.process)?;
 
     for _ in trial.runs(Row::Start) {

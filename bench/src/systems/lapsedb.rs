@@ -15,6 +15,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, stream};
+use tokio::sync::Semaphore;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::{
@@ -175,15 +176,68 @@ impl Client {
         Ok(indexes)
     }
 
-    fn container(&self) -> String {
+    /// Follows expiries as [`Store::watch`] does. `verify` checks an event, and returns its item's index.
+    pub async fn watch_with(&self, verify: fn(&proto::Expiration) -> Result<u64>) -> Result<Expirations> {
+        let request = proto::WatchExpirationsRequest { container: self.container(), ..Default::default() };
+        let mut service = ExpirationServiceClient::new(channel(self.watched).await?);
+        let mut replies = service.watch_expirations(request).await?.into_inner();
+        replies.message().await?.context("the watch ended before it gave its position")?;
+
+        let mut previous = HashMap::new();
+        let mut check = move |expiration: &proto::Expiration| {
+            let sequence = expiration.sequence;
+            if let Some(previous) = previous.insert(expiration.shard, sequence) {
+                ensure!(sequence == previous + 1, "event {sequence} came after {previous}");
+            }
+            verify(expiration)
+        };
+        Ok(replies.map(move |reply| reply?.expirations.iter().map(&mut check).collect()).boxed())
+    }
+
+    /// Sends requests on one stream, with at most `in_flight` unanswered, and returns how many writes that was.
+    pub async fn bulk_write(
+        &self,
+        requests: impl Iterator<Item = Vec<proto::Operation>> + Send + 'static,
+        in_flight: Option<usize>,
+    ) -> Result<u64> {
+        let (sent, room) =
+            (Arc::new(AtomicU64::new(0)), Arc::new(Semaphore::new(in_flight.unwrap_or(Semaphore::MAX_PERMITS))));
+        let (container, counter, waiting) = (self.container(), sent.clone(), room.clone());
+        let requests = stream::iter(requests).then(move |operations| {
+            counter.fetch_add(operations.len() as u64, Ordering::Relaxed);
+            let (request, room) =
+                (proto::BulkWriteRequest { container: container.clone(), operations }, waiting.clone());
+            async move {
+                room.acquire().await.into_iter().for_each(|permit| permit.forget());
+                request
+            }
+        });
+        let mut replies = ItemServiceClient::new(self.channel(0)).bulk_write(requests).await?.into_inner();
+        let mut count = 0;
+        while let Some(reply) = replies.message().await? {
+            room.add_permits(1);
+            for result in reply.results {
+                if let Some(error) = result.error {
+                    bail!("bulk write {count} failed: {}", error.message);
+                }
+                ensure!(result.index == count, "result {} came in place of {count}", result.index);
+                count += 1;
+            }
+        }
+        let sent = sent.load(Ordering::Relaxed);
+        ensure!(count == sent, "{sent} bulk writes had {count} results");
+        Ok(count)
+    }
+
+    pub fn container(&self) -> String {
         self.container.as_ref().to_owned()
     }
 
-    fn channel(&self, lane: usize) -> Channel {
+    pub fn channel(&self, lane: usize) -> Channel {
         self.channels[lane % self.channels.len()].clone()
     }
 
-    fn admin(&self) -> AdminServiceClient<Channel> {
+    pub fn admin(&self) -> AdminServiceClient<Channel> {
         AdminServiceClient::new(self.channel(0))
     }
 }
@@ -207,53 +261,43 @@ impl Store for Client {
     }
 
     async fn watch(&self) -> Result<Expirations> {
-        let request = proto::WatchExpirationsRequest { container: self.container(), ..Default::default() };
-        let mut service = ExpirationServiceClient::new(channel(self.watched).await?);
-        let mut replies = service.watch_expirations(request).await?.into_inner();
-        replies.message().await?.context("the watch ended before it gave its position")?;
-
-        let mut previous = HashMap::new();
-        let mut check = move |expiration: &proto::Expiration| {
-            let sequence = expiration.sequence;
-            if let Some(previous) = previous.insert(expiration.shard, sequence) {
-                ensure!(sequence == previous + 1, "event {sequence} came after {previous}");
-            }
-            verify(expiration)
-        };
-        Ok(replies.map(move |reply| reply?.expirations.iter().map(&mut check).collect()).boxed())
+        self.watch_with(verify).await
     }
 }
 
 impl BulkStore for Client {
     async fn upsert_batches(&self, batches: impl Iterator<Item = Vec<Item>> + Send + 'static) -> Result<u64> {
-        let sent = Arc::new(AtomicU64::new(0));
-        let (container, counter) = (self.container(), sent.clone());
-        let requests = stream::iter(batches).map(move |batch| {
-            counter.fetch_add(batch.len() as u64, Ordering::Relaxed);
-            let upsert = |item: Item| proto::Operation {
-                r#type: proto::OperationType::Upsert.into(),
-                json: item.json(),
-                ..Default::default()
-            };
-            let operations = batch.into_iter().map(upsert).collect();
-            proto::BulkWriteRequest { container: container.clone(), operations }
-        });
-        let mut service = ItemServiceClient::new(self.channel(0));
-        let mut replies = service.bulk_write(requests).await?.into_inner();
-        let mut count = 0;
-        while let Some(reply) = replies.message().await? {
-            for result in reply.results {
-                if let Some(error) = result.error {
-                    bail!("bulk write {count} failed: {}", error.message);
-                }
-                ensure!(result.index == count, "result {} came in place of {count}", result.index);
-                count += 1;
-            }
-        }
-        let sent = sent.load(Ordering::Relaxed);
-        ensure!(count == sent, "{sent} bulk writes had {count} results");
-        Ok(count)
+        self.bulk_write(batches.map(|batch| batch.into_iter().map(|item| upsert(item.json())).collect()), None).await
     }
+
+    async fn upsert_singly(&self, items: impl Iterator<Item = Item> + Send + 'static) -> Result<u64> {
+        self.bulk_write(items.map(|item| vec![upsert(item.json())]), Some(work::in_flight(1))).await
+    }
+
+    async fn touch_batches(&self, batches: impl Iterator<Item = Vec<Item>> + Send + 'static) -> Result<u64> {
+        let touch = |item: Item| proto::Operation {
+            r#type: proto::OperationType::Touch.into(),
+            id: item::id(item.index),
+            ..Default::default()
+        };
+        self.bulk_write(batches.map(move |batch| batch.into_iter().map(touch).collect()), None).await
+    }
+
+    async fn get_many(&self, lane: usize, indexes: &[u64]) -> Result<()> {
+        let keys = indexes.iter().map(|&index| proto::ItemKey { id: item::id(index), partition_key: None });
+        let (mut keys, mut items) = (keys.collect::<Vec<_>>(), Vec::new());
+        while !keys.is_empty() {
+            let request = proto::GetItemsRequest { container: self.container(), keys };
+            let reply = ItemServiceClient::new(self.channel(lane)).get_items(request).await?.into_inner();
+            items.extend(reply.items);
+            keys = reply.unread_keys;
+        }
+        item::verify_all(indexes, items.iter().map(|item| &*item.json))
+    }
+}
+
+pub fn upsert(json: String) -> proto::Operation {
+    proto::Operation { r#type: proto::OperationType::Upsert.into(), json, ..Default::default() }
 }
 
 pub async fn channel(address: SocketAddr) -> Result<Channel> {

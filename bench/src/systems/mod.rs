@@ -4,6 +4,7 @@ pub mod ceiling;
 mod embedded;
 pub mod etcd;
 pub mod lapsedb;
+mod lapsedb_orders;
 mod mongodb;
 mod postgres;
 mod shards;
@@ -46,10 +47,13 @@ pub fn select(options: &Options) -> Result<Vec<System>> {
 pub async fn run(system: System, options: &Options, report: &mut Report) -> Result<()> {
     let trial = Trial { options, report, system, items: options.items };
     // Long steps have limits of their own. This one catches a hang between them.
-    let run_limit = trial.whole_store_limit() + options.run_length() * 10;
+    let run_limit = trial.whole_store_limit() + options.run_length() * 20;
     let mut limit = run_limit * (options.runs + 1) + Duration::from_secs(options.lag_wait);
     if system == System::Lapsedb && options.has_row(Row::Isolation) {
         limit += isolation::case_limit(options) * isolation::CASES.len() as u32;
+    }
+    if lapsedb_orders::ROWS.iter().any(|&row| options.has_row(row)) {
+        limit += Duration::from_millis(options.query_items) * options.runs;
     }
     if system == System::Postgres {
         // It loads two containers, and some of its runs have a length of their own.
@@ -72,8 +76,18 @@ fn rows(system: System) -> &'static [Row] {
     match system {
         System::Lapsedb => Row::value_variants(),
         System::Ceiling => &[Row::Upsert, Row::Get],
-        System::Valkey => &[Row::Lag, Row::Upsert, Row::Get, Row::Bulk, Row::Memory],
-        System::Mongodb => &[Row::Lag, Row::Upsert, Row::Get, Row::Memory],
+        System::Valkey => &[
+            Row::Lag,
+            Row::Upsert,
+            Row::Get,
+            Row::Bulk,
+            Row::HotKeys,
+            Row::Touch,
+            Row::Stream,
+            Row::GetMany,
+            Row::Memory,
+        ],
+        System::Mongodb => &[Row::Lag, Row::Upsert, Row::Get, Row::Memory, Row::Query],
         System::Etcd => &[Row::Lag, Row::Upsert, Row::Get],
         System::Postgres => &[Row::Lag, Row::Upsert, Row::Idle, Row::Shards],
     }

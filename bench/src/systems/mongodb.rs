@@ -6,18 +6,21 @@ use std::{net::SocketAddr, process::Command, sync::Arc, time::SystemTime};
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use mongodb::{
-    Client, Collection,
-    bson::{self, DateTime, RawDocumentBuf, doc, rawdoc},
+    Client, Collection, IndexModel,
+    bson::{self, DateTime, Document, RawDocumentBuf, doc, rawdoc},
 };
 
 use crate::{
     item::{self, CARTS, Item},
+    options::Row,
+    order::{Orders, PAGE_SIZE, PAGED_ROWS, Query, TOP},
     process::{self, Process},
     report::Metric,
-    work::{self, Expirations, IN_FLIGHT, Store, Trial},
+    work::{self, Expirations, IN_FLIGHT, Store, Trial, queries::QueryStore},
 };
 
 const NAME: &str = "bench";
+const BATCH_ORDERS: usize = 1000;
 const BATCHES_IN_FLIGHT: usize = 4;
 /// A BSON document is its length in this many bytes, its fields, and a zero.
 const LENGTH_BYTES: usize = 4;
@@ -38,11 +41,18 @@ pub async fn run(mut trial: Trial<'_>) -> Result<()> {
     let mongodb = Mongodb::set_up(&mut server, address).await?;
 
     let rows = async {
-        let per_second = trial.load(&mongodb).await?;
-        trial.record(Metric::Load, per_second);
-        trial.quiesce(&server).await?;
-        trial.common_rows(&mongodb).await?;
-        trial.memory(&server)
+        if [Row::Lag, Row::Upsert, Row::Get, Row::Memory].into_iter().any(|row| trial.options.has_row(row)) {
+            let per_second = trial.load(&mongodb).await?;
+            trial.record(Metric::Load, per_second);
+            trial.quiesce(&server).await?;
+            trial.common_rows(&mongodb).await?;
+            trial.memory(&server)?;
+        }
+        for shape in trial.options.shapes().into_iter().filter(|_| trial.options.has_row(Row::Query)) {
+            let collection = mongodb.collection.client().database(NAME).collection(&shape.to_string());
+            trial.queries(&collection, &server, trial.orders(shape)).await?;
+        }
+        anyhow::Ok(())
     };
     rows.await.with_context(|| server.log_tail())
 }
@@ -137,5 +147,59 @@ impl Store for Mongodb {
             Ok(vec![item::index(key.get_str("_id")?)?])
         });
         Ok(indexes.boxed())
+    }
+}
+
+impl QueryStore for Collection<RawDocumentBuf> {
+    type Row = RawDocumentBuf;
+
+    /// The index on `customer` stands for LapseDB's partition key.
+    async fn load_orders(&self, orders: Orders) -> Result<()> {
+        let document = |index| {
+            let json = orders.json(index).replacen(r#""id""#, r#""_id""#, 1);
+            Ok(bson::serialize_to_raw_document_buf(&serde_json::from_str::<serde_json::Value>(&json)?)?)
+        };
+        for first in (0..orders.count).step_by(BATCH_ORDERS) {
+            self.insert_many((first..orders.count).take(BATCH_ORDERS).map(document).collect::<Result<Vec<_>>>()?)
+                .await?;
+        }
+        self.create_index(IndexModel::builder().keys(doc! { "customer": 1 }).build()).await?;
+        Ok(())
+    }
+
+    async fn create_indexes(&self, orders: Orders, indexes: &[&[&str]]) -> Result<()> {
+        let keys = |names: &[&str]| names.iter().map(|name| (orders.path(name, '.'), 1.into())).collect::<Document>();
+        Collection::create_indexes(self, indexes.iter().map(|names| IndexModel::builder().keys(keys(names)).build()))
+            .await?;
+        Ok(())
+    }
+
+    async fn query(&self, orders: Orders, query: Query, index: u64) -> Result<Vec<RawDocumentBuf>> {
+        let [email, status, total, placed, region] =
+            ["email", "status", "total", "placed", "region"].map(|name| orders.path(name, '.'));
+        let find = match query {
+            Query::Partitions => {
+                self.find(doc! { "customer": { "$in": [orders.customer(index), orders.customer(index + 1)] } })
+            }
+            Query::Equality | Query::Filter => self.find(doc! { email: Orders::email(index) }),
+            Query::Top => self.find(doc! {}).sort(doc! { total: -1 }).limit(TOP.cast_signed()),
+            Query::PagedSort => {
+                self.find(doc! { status: "held" }).sort(doc! { placed: -1 }).projection(doc! { total: 1 })
+            }
+            Query::PagedRange => {
+                self.find(doc! { &total: { "$lt": PAGED_ROWS.cast_signed() } }).projection(doc! { total: 1 })
+            }
+            Query::Count => return Ok(vec![rawdoc! { "total": self.count_documents(doc! {}).await?.cast_signed() }]),
+            Query::Group => {
+                let group =
+                    doc! { "$group": { "_id": format!("${region}"), "total": { "$sum": format!("${total}") } } };
+                return Ok(self.aggregate([group]).with_type().await?.try_collect().await?);
+            }
+        };
+        Ok(find.batch_size(PAGE_SIZE).await?.try_collect().await?)
+    }
+
+    fn decode(row: RawDocumentBuf) -> Result<serde_json::Value> {
+        Ok(bson::deserialize_from_slice(row.as_bytes())?)
     }
 }

@@ -6,9 +6,9 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use redis::{AsyncConnectionConfig, Cmd, IntoConnectionInfo, aio::MultiplexedConnection, io::tcp::TcpSettings};
+use redis::{AsyncConnectionConfig, Cmd, IntoConnectionInfo, Value, aio::MultiplexedConnection, io::tcp::TcpSettings};
 use rustix::process::Signal;
 
 use crate::{
@@ -40,7 +40,7 @@ pub async fn run(mut trial: Trial<'_>) -> Result<()> {
         trial.record(Metric::Load, per_second);
         trial.quiesce(&server).await?;
         trial.common_rows(&valkey).await?;
-        trial.bulk(&valkey).await?;
+        trial.bulk_rows(&valkey).await?;
         trial.memory(&server)
     };
     rows.await.with_context(|| server.log_tail())
@@ -65,6 +65,30 @@ impl Valkey {
             connections.push(connection);
         }
         Ok(Self { client: client.into(), connections: connections.into() })
+    }
+
+    /// Sends a command for each item, each of which must be answered with `expected`, and returns how many that was.
+    async fn pipeline(
+        &self,
+        batches: impl Iterator<Item = Vec<Item>>,
+        command: fn(Item, SystemTime) -> Result<Cmd>,
+        expected: Value,
+    ) -> Result<u64> {
+        let write = async |(lane, batch): (usize, Vec<Item>)| {
+            let (now, mut pipeline) = (SystemTime::now(), redis::pipe());
+            for &item in &batch {
+                pipeline.add_command(command(item, now)?);
+            }
+            let mut connection = self.connections[lane % BULK_CONNECTIONS].clone();
+            let replies: Vec<Value> = pipeline.query_async(&mut connection).await?;
+            ensure!(replies.iter().all(|reply| *reply == expected), "a command was not answered with {expected:?}");
+            Ok(replies.len() as u64)
+        };
+        stream::iter(batches.enumerate())
+            .map(write)
+            .buffer_unordered(BULK_CONNECTIONS)
+            .try_fold(0, async |total, count| Ok(total + count))
+            .await
     }
 
     fn connection(&self, lane: usize) -> MultiplexedConnection {
@@ -99,20 +123,24 @@ impl Store for Valkey {
 
 impl BulkStore for Valkey {
     async fn upsert_batches(&self, batches: impl Iterator<Item = Vec<Item>> + Send + 'static) -> Result<u64> {
-        let write = async |(lane, batch): (usize, Vec<Item>)| {
-            let (now, mut pipeline) = (SystemTime::now(), redis::pipe());
-            for &item in &batch {
-                pipeline.add_command(set(item, now + item.life())?).ignore();
-            }
-            let mut connection = self.connections[lane % BULK_CONNECTIONS].clone();
-            pipeline.exec_async(&mut connection).await?;
-            anyhow::Ok(batch.len() as u64)
-        };
-        stream::iter(batches.enumerate())
-            .map(write)
-            .buffer_unordered(BULK_CONNECTIONS)
-            .try_fold(0, async |total, count| Ok(total + count))
-            .await
+        self.pipeline(batches, |item, now| set(item, now + item.life()), Value::Okay).await
+    }
+
+    /// Its protocol has no other way than that of its unary calls.
+    async fn upsert_singly(&self, items: impl Iterator<Item = Item> + Send + 'static) -> Result<u64> {
+        let writes = stream::iter(items.enumerate()).map(|(lane, item)| self.upsert(lane, item));
+        writes.buffer_unordered(work::in_flight(1)).try_fold(0, async |total, _| Ok(total + 1)).await
+    }
+
+    async fn touch_batches(&self, batches: impl Iterator<Item = Vec<Item>> + Send + 'static) -> Result<u64> {
+        let expire = |item: Item, _| Ok(Cmd::expire(item::id(item.index), item.life().as_secs().try_into()?));
+        self.pipeline(batches, expire, Value::Int(1)).await
+    }
+
+    async fn get_many(&self, lane: usize, indexes: &[u64]) -> Result<()> {
+        let ids: Vec<String> = indexes.iter().map(|&index| item::id(index)).collect();
+        let items: Vec<String> = redis::cmd("MGET").arg(ids).query_async(&mut self.connection(lane)).await?;
+        item::verify_all(indexes, items.iter().map(String::as_str))
     }
 }
 

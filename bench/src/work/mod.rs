@@ -5,6 +5,7 @@ pub mod isolation;
 pub mod lag;
 pub mod mass;
 pub mod overload;
+pub mod queries;
 pub mod subscriptions;
 pub mod throughput;
 mod webhook;
@@ -16,7 +17,7 @@ use futures_util::stream::BoxStream;
 use tokio::time::timeout;
 
 use crate::{
-    item::Item,
+    item::{Item, item_bytes},
     options::{Options, Row, System},
     process::Process,
     report::{Metric, Report},
@@ -26,7 +27,10 @@ use crate::{
 pub const IN_FLIGHT: usize = 64;
 /// Connections to a server whose protocol carries many requests on one.
 pub const CONNECTIONS: usize = 2;
-const BATCH_ITEMS: u64 = 1000;
+const BATCH_ITEMS: usize = 1000;
+/// Large items come fewer to a batch, and fewer at once, so that they stay within these.
+const BATCH_BYTES: usize = 2 << 20;
+const IN_FLIGHT_BYTES: usize = 16 << 20;
 
 const QUIET_LIMIT: Duration = Duration::from_secs(15);
 const QUIET_WINDOW: Duration = Duration::from_millis(250);
@@ -50,16 +54,34 @@ pub trait Store: Clone + Send + Sync + 'static {
     async fn watch(&self) -> Result<Expirations>;
 }
 
-/// A store that can overwrite many items in one round trip.
+/// A store that can write and read many items in one round trip.
 pub trait BulkStore: Store {
     /// Writes every batch, and returns the number of items acknowledged.
     async fn upsert_batches(&self, batches: impl Iterator<Item = Vec<Item>> + Send + 'static) -> Result<u64>;
+
+    /// The same with one item to a request, and a fixed number of requests in flight.
+    async fn upsert_singly(&self, items: impl Iterator<Item = Item> + Send + 'static) -> Result<u64>;
+
+    /// Restarts the countdown of each item, and fails if one is missing.
+    async fn touch_batches(&self, batches: impl Iterator<Item = Vec<Item>> + Send + 'static) -> Result<u64>;
+
+    /// Reads some items in one call, and checks their bodies.
+    fn get_many(&self, lane: usize, indexes: &[u64]) -> impl Future<Output = Result<()>> + Send;
+}
+
+pub fn batch_items() -> usize {
+    BATCH_ITEMS.min(BATCH_BYTES / item_bytes())
+}
+
+/// How many requests are in flight, if each has this many items.
+pub fn in_flight(items: usize) -> usize {
+    IN_FLIGHT.min(IN_FLIGHT_BYTES / (items * item_bytes()))
 }
 
 /// The items `0..count` at revision 0.
 pub fn first_batches(count: u64) -> impl Iterator<Item = Vec<Item>> + Send + 'static {
-    (0..count).step_by(BATCH_ITEMS as usize).map(move |first| {
-        let indexes = first..count.min(first + BATCH_ITEMS);
+    (0..count).step_by(batch_items()).map(move |first| {
+        let indexes = first..count.min(first + batch_items() as u64);
         indexes.map(|index| Item::resident(index, 0)).collect()
     })
 }

@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{BATCH_ITEMS, BulkStore, IN_FLIGHT, Store, Trial, bounded};
+use super::{BATCH_ITEMS, BulkStore, IN_FLIGHT, Store, Trial, batch_items, bounded, in_flight};
 use crate::{
     item::{self, Item},
     options::{Row, System},
@@ -26,6 +26,8 @@ use crate::{
 const WARM_UP: Duration = Duration::from_millis(250);
 /// How long the calls in flight at the end of a run may take.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
+const HOT_KEYS: u64 = 1000;
+const KEYS_PER_GET: usize = 100;
 
 /// The rate of a run of writes, and a sample of them.
 pub struct Written {
@@ -54,7 +56,7 @@ impl Trial<'_> {
                 let store = store.clone();
                 async move { store.get(lane, index).await.map(drop) }
             };
-            let (per_second, _) = drive(self.items, self.options.run_length(), None, get).await?;
+            let (per_second, _) = drive(self.items, in_flight(1), self.options.run_length(), None, get).await?;
             self.record(Metric::Get, per_second);
         }
         Ok(())
@@ -71,11 +73,35 @@ impl Trial<'_> {
         Ok(())
     }
 
-    pub async fn bulk(&mut self, store: &impl BulkStore) -> Result<()> {
-        for _ in self.runs(Row::Bulk) {
-            let written = bulk_upserts(store, self.items, self.options.run_length()).await?;
+    /// The rows that every store with batches takes.
+    pub async fn bulk_rows(&mut self, store: &impl BulkStore) -> Result<()> {
+        let (items, length) = (self.items, self.options.run_length());
+        for _ in self.runs(Row::GetMany) {
+            let (store, count) = (store.clone(), KEYS_PER_GET.min(batch_items()));
+            let get = move |lane, _| {
+                let (store, indexes) = (store.clone(), (0..count).map(|_| fastrand::u64(..items)).collect::<Vec<_>>());
+                async move { store.get_many(lane, &indexes).await }
+            };
+            let (calls, _) = drive(items, in_flight(count), length, None, get).await?;
+            self.record(Metric::GetMany, calls * count as f64);
+        }
+        for _ in self.runs(Row::Stream) {
+            let written = write_for(items, 1, length, |batches| store.upsert_singly(batches.flatten())).await?;
             written.read_back(store).await?;
-            self.record(Metric::Bulk, written.per_second);
+            self.record(Metric::Stream, written.per_second);
+        }
+        for (row, metric, keys) in
+            [(Row::Bulk, Metric::Bulk, items), (Row::HotKeys, Metric::HotKeys, HOT_KEYS.min(items))]
+        {
+            for _ in self.runs(row) {
+                let written = bulk_upserts(store, keys, length).await?;
+                written.read_back(store).await?;
+                self.record(metric, written.per_second);
+            }
+        }
+        for _ in self.runs(Row::Touch) {
+            let written = write_for(items, BATCH_ITEMS, length, |batches| store.touch_batches(batches)).await?;
+            self.record(Metric::Touch, written.per_second);
         }
         Ok(())
     }
@@ -88,28 +114,38 @@ pub async fn upserts(store: &impl Store, items: u64, length: Duration, pace: Opt
         let store = store.clone();
         async move { store.upsert(lane, Item::resident(index, revision)).await.map(drop) }
     };
-    let (per_second, sample) = drive(items, length, pace, upsert).await?;
+    let (per_second, sample) = drive(items, in_flight(1), length, pace, upsert).await?;
     Ok(Written { per_second, revision, sample })
 }
 
-/// Sends batches for `length`. The rate includes the wait for the last reply.
 pub async fn bulk_upserts(store: &impl BulkStore, items: u64, length: Duration) -> Result<Written> {
+    write_for(items, batch_items(), length, |batches| store.upsert_batches(batches)).await
+}
+
+/// Has `write` send batches of `size` for `length`. The rate includes the wait for the last reply.
+async fn write_for<Count: Future<Output = Result<u64>>>(
+    items: u64,
+    size: usize,
+    length: Duration,
+    write: impl FnOnce(Box<dyn Iterator<Item = Vec<Item>> + Send>) -> Count,
+) -> Result<Written> {
     let revision = next_revision();
     let random_batch =
-        move || -> Vec<Item> { (0..BATCH_ITEMS).map(|_| Item::resident(fastrand::u64(..items), revision)).collect() };
+        move || -> Vec<Item> { (0..size).map(|_| Item::resident(fastrand::u64(..items), revision)).collect() };
     // The last writes are the ones that a crash would lose.
     let last = random_batch();
     let sample = last.iter().rev().take(IN_FLIGHT).map(|item| item.index).collect();
     let start = Instant::now();
     let batches = iter::repeat_with(random_batch).take_while(move |_| start.elapsed() < length).chain([last]);
-    let count = bounded("a bulk run", length + DRAIN_LIMIT, store.upsert_batches(batches)).await?;
+    let count = bounded("a bulk run", length + DRAIN_LIMIT, write(Box::new(batches))).await?;
     let per_second = count as f64 / start.elapsed().as_secs_f64();
     Ok(Written { per_second, revision, sample })
 }
 
-/// Makes calls from [`IN_FLIGHT`] lanes. Returns their rate, and each lane's last index.
+/// Makes calls from several lanes. Returns their rate, and each lane's last index.
 async fn drive<Call>(
     items: u64,
+    lane_count: usize,
     length: Duration,
     pace: Option<u32>,
     call: impl Fn(usize, u64) -> Call + Clone + Send + 'static,
@@ -121,7 +157,7 @@ where
     let counted = start + WARM_UP..start + WARM_UP + length;
     let gap = pace.map(|per_second| Duration::from_secs(1) / per_second);
     let mut lanes = JoinSet::new();
-    for lane in 0..IN_FLIGHT {
+    for lane in 0..lane_count {
         let (call, counted) = (call.clone(), counted.clone());
         lanes.spawn(async move {
             let (mut count, mut turn) = (0_u64, lane as u32);
@@ -129,7 +165,7 @@ where
                 if let Some(gap) = gap {
                     // The schedule is fixed, so a lane that falls behind catches up.
                     sleep_until(start + gap * turn).await;
-                    turn += IN_FLIGHT as u32;
+                    turn += lane_count as u32;
                 }
                 let index = fastrand::u64(..items);
                 call(lane, index).await?;
