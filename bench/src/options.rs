@@ -95,6 +95,8 @@ pub enum System {
     Valkey,
     Mongodb,
     Etcd,
+    /// NATS JetStream, 2.11 or later
+    Nats,
     /// One and three LapseDB nodes on PostgreSQL, and pgbench
     Postgres,
 }
@@ -107,6 +109,7 @@ impl fmt::Display for System {
             Self::Valkey => "Valkey",
             Self::Mongodb => "MongoDB",
             Self::Etcd => "etcd",
+            Self::Nats => "NATS",
             Self::Postgres => "PostgreSQL",
         })
     }

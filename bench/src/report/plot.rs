@@ -17,11 +17,12 @@ const INK: &str = "#7a838d";
 
 /// Each curve's figures, name, colour and dash pattern.
 #[rustfmt::skip]
-const CURVES: [(Metric, System, &str, &str, &str); 7] = [
+const CURVES: [(Metric, System, &str, &str, &str); 8] = [
     (Metric::Lag, System::Lapsedb, "LapseDB", "#2f81f7", "none"),
     (Metric::LagDuringWrites, System::Lapsedb, "LapseDB, 10,000 writes/s", "#2f81f7", "6 4"),
     (Metric::PostgresLag { nodes: 1, shards: 1 }, System::Lapsedb, "LapseDB, PostgreSQL, 1 node", "#a371f7", "none"),
     (Metric::PostgresLag { nodes: 3, shards: 1 }, System::Lapsedb, "LapseDB, PostgreSQL, 3 nodes", "#a371f7", "6 4"),
+    (Metric::Lag, System::Nats, "NATS JetStream", "#db61a2", "none"),
     (Metric::Lag, System::Etcd, "etcd", "#c98a00", "none"),
     (Metric::Lag, System::Mongodb, "MongoDB", "#1f9e6e", "none"),
     (Metric::Lag, System::Valkey, "Valkey", "#e5534b", "none"),

@@ -13,7 +13,7 @@ use crate::{
     systems::etcd,
 };
 
-const PEERS: [System; 3] = [System::Valkey, System::Mongodb, System::Etcd];
+const PEERS: [System; 4] = [System::Valkey, System::Mongodb, System::Etcd, System::Nats];
 /// Systems that bound what LapseDB can reach. They share a column.
 const CEILINGS: [System; 2] = [System::Ceiling, System::Postgres];
 
@@ -32,8 +32,8 @@ pub fn render(report: &Report, options: &Options) -> String {
         text += "This is a smoke run: its figures say nothing about speed.\n\n";
     }
     text += &format!(
-        "| Work | LapseDB | Valkey | MongoDB | etcd ({} resident) | Ceiling | Ratios | Targets |\n\
-         | --- | --: | --: | --: | --: | --: | --- | --- |\n",
+        "| Work | LapseDB | Valkey | MongoDB | etcd ({} resident) | NATS | Ceiling | Ratios | Targets |\n\
+         | --- | --: | --: | --: | --: | --: | --: | --- | --- |\n",
         grouped(etcd::resident(options.items)),
     );
     let metrics: BTreeSet<_> = report.cells.keys().map(|(metric, _)| *metric).collect();
@@ -169,7 +169,7 @@ mod tests {
         report.record(Metric::Get, System::Ceiling, 50_000.0);
         assert_eq!(
             line(&report, Metric::Get),
-            "| Unary get, 64 in flight | 30,000/s | 60,000/s | – | 10,000/s | 50,000/s \
+            "| Unary get, 64 in flight | 30,000/s | 60,000/s | – | 10,000/s | – | 50,000/s \
              | 0.50× Valkey: **loses**<br>3.00× etcd<br>0.60× ceiling \
              | 0.9× ceiling: **missed**<br>2× MongoDB: not judged<br>2× etcd: met |\n"
         );

@@ -6,6 +6,7 @@ pub mod etcd;
 pub mod lapsedb;
 mod lapsedb_orders;
 mod mongodb;
+mod nats;
 mod postgres;
 mod shards;
 mod valkey;
@@ -66,6 +67,7 @@ pub async fn run(system: System, options: &Options, report: &mut Report) -> Resu
             System::Valkey => valkey::run(trial).await,
             System::Mongodb => mongodb::run(trial).await,
             System::Etcd => etcd::run(trial).await,
+            System::Nats => nats::run(trial).await,
             System::Postgres => postgres::run(trial).await,
         }
     })
@@ -89,6 +91,7 @@ fn rows(system: System) -> &'static [Row] {
         ],
         System::Mongodb => &[Row::Lag, Row::Upsert, Row::Get, Row::Memory, Row::Query],
         System::Etcd => &[Row::Lag, Row::Upsert, Row::Get],
+        System::Nats => &[Row::Lag],
         System::Postgres => &[Row::Lag, Row::Upsert, Row::Idle, Row::Shards],
     }
 }
@@ -99,6 +102,7 @@ fn programs(system: System) -> &'static [&'static str] {
         System::Valkey => &["valkey-server"],
         System::Mongodb => &["mongod"],
         System::Etcd => &["etcd"],
+        System::Nats => &["nats-server"],
         System::Postgres => &["initdb", "postgres", "pgbench"],
     }
 }
