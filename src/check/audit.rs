@@ -72,7 +72,7 @@ impl Tally {
         let settings = &self.stated.settings;
         let index = |value: &[u8]| settings.indexes.iter().find(|index| value.first() == Some(&index.id));
         let is_complete = |value: &&Vec<u8>| index(value).is_some_and(SecondaryIndex::is_complete);
-        let expected = || Entries::of(settings, &settings.item(header.clone(), body.clone())).values;
+        let expected = || Entries::of(settings, header, body).values;
         self.lost.settings
             || (listed.iter().all(|value| index(value).is_some())
                 && (settings.indexes.is_empty()

@@ -49,7 +49,7 @@ impl Predicate for Condition {
     fn holds(&self, item: &Item, now: Timestamp) -> model::Result<bool> {
         let Checked { field, expression, parameters, random_seed, reads_body } = &*self.0;
         let (view, budget) =
-            (ItemView::of_item(item, *reads_body, self.1)?, Budget::for_condition(item.header.bytes as usize));
+            (ItemView::of_item(item.into(), *reads_body, self.1)?, Budget::for_condition(item.header.bytes as usize));
         let constants = Constants { parameters, now_millis: now.0, random_seed: *random_seed };
         let scope = Scope::new(constants, &budget, item.header.key.as_bytes(), Some(&view));
         let value = scope.evaluate(expression).map_err(|error| refusal(field, &error))?;

@@ -10,9 +10,11 @@ use sha2::{Digest, Sha256};
 use smallvec::{SmallVec, smallvec};
 
 use super::budget::Budget;
-use super::item::{ItemView, PROPERTIES_WITHOUT_BODY};
+use super::item::{ItemView, PROPERTIES_WITHOUT_BODY, Stored};
 use super::order::{self, Tag};
-use crate::model::{self, Error, IndexPath, Item, PathStep, Reason, SecondaryIndex, Settings, json, limits, quote};
+use crate::model::{
+    self, Body, Error, Header, IndexPath, PathStep, Reason, SecondaryIndex, Settings, json, limits, quote,
+};
 
 /// How much of a string's encoding a component keeps. Eight such and the longest key fit an index of PostgreSQL.
 pub(super) const EXACT_BYTES: usize = 96;
@@ -31,11 +33,11 @@ pub struct Entries {
 
 impl Entries {
     /// If an index needs the body and that is empty, the item is taken to be damaged.
-    pub fn of(settings: &Settings, item: &Item) -> Self {
+    pub fn of(settings: &Settings, header: &Header, body: &Body) -> Self {
         let mut entries = Self::default();
-        let view = ItemView::of_item(item, Self::need_body(settings), None).ok();
+        let view = ItemView::of_item(Stored::Parts(settings, header, body), Self::need_body(settings), None).ok();
         for index in settings.maintained_indexes() {
-            match view.as_ref().filter(|_| !item.body.0.is_empty() || !reads_body(index)) {
+            match view.as_ref().filter(|_| !body.0.is_empty() || !reads_body(index)) {
                 None => entries.values.push(damaged_value(index.id)),
                 Some(view) => {
                     entries.refusals.extend(add(index, view, &mut entries.values).err().map(|error| (index.id, error)))

@@ -52,6 +52,7 @@ mod tests;
 
 pub use condition::Condition;
 pub use error::QueryError;
+pub use item::Stored;
 pub use plan::{Access, IndexAccess, IndexOrder, Plan};
 pub use prepared::{Query, Resources, selects_value};
 pub use run::Run;

@@ -7,7 +7,7 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use super::budget::Budget;
-use super::item::ItemView;
+use super::item::{ItemView, Stored};
 use super::page::{Page, Pager};
 use super::scope::{Constants, Scope};
 use super::sequel::Sequel;
@@ -15,7 +15,7 @@ use super::stage::{Flow, Stage};
 use super::syntax::Statement;
 use super::value::Value;
 use super::{Plan, Query, QueryError};
-use crate::model::{self, Error, Item, PartitionKey, Schema, SecondaryIndex};
+use crate::model::{self, Error, PartitionKey, Schema, SecondaryIndex};
 
 /// The execution of a query for one page.
 #[derive(Debug)]
@@ -128,9 +128,9 @@ impl Run {
 
     /// Takes the next live item of the scan. Its body may be empty unless [`Self::reads_body`].
     /// `rank` orders it among its ties. `Break` means that the page needs no more.
-    pub fn push_item(&mut self, item: &Item, rank: &[u8]) -> model::Result<ControlFlow<()>> {
+    pub fn push_item(&mut self, item: Stored<'_>, rank: &[u8]) -> model::Result<ControlFlow<()>> {
         let view = ItemView::of_item(item, self.reads_body(), self.query.container)?;
-        self.push_view(item.header.key.as_bytes(), rank, &view)
+        self.push_view(item.parts().0.key.as_bytes(), rank, &view)
             .map_err(|error| Error::new(error.reason(), error.to_string()))
     }
 
@@ -141,10 +141,11 @@ impl Run {
     }
 
     /// For a query that streams: whether pushing this item would give a row. `None` if that might fail.
-    pub fn has_rows_of(&self, item: &Item) -> Option<bool> {
+    pub fn has_rows_of(&self, item: Stored<'_>) -> Option<bool> {
         let (view, budget) =
             (ItemView::of_item(item, self.reads_body(), self.query.container).ok()?, Budget::default());
-        let scope = Scope::new(constants(&self.query, &self.pager), &budget, item.header.key.as_bytes(), Some(&view));
+        let scope =
+            Scope::new(constants(&self.query, &self.pager), &budget, item.parts().0.key.as_bytes(), Some(&view));
         let statement = &self.query.statement;
         let flow = scope.each_row(statement, &mut |row| {
             let is_row = row.budget.releasing(|| row.evaluate(&statement.projection).map(|row| row.is_some()))?;

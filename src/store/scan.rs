@@ -2,9 +2,7 @@
 //!
 //! They share nothing, so each can run on a thread of its own.
 
-use std::collections::VecDeque;
-
-use tokio_util::sync::CancellationToken;
+use std::{collections::VecDeque, sync::Weak};
 
 use super::{
     candidates::{Candidates, Chunk},
@@ -14,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{Body, Damage, Error, Header, ItemKey, RequestUnits, Result, Timestamp},
-    query::Run,
+    query::{Run, Stored},
 };
 
 /// Of the bodies that are read at once.
@@ -47,7 +45,8 @@ pub struct Judge {
     pub retrieved: Retrieved,
     /// `None` unless damaged items are to be skipped.
     pub damage: Option<Damage>,
-    pub abandoned: CancellationToken,
+    /// It is gone once the caller has left.
+    pub caller: Weak<()>,
     /// While there is one, it takes the batches and the run does not.
     pub prescan: Option<Prescan>,
 }
@@ -105,7 +104,7 @@ impl Judge {
         let Some(mut batch) = batch else { return Ok(Progress::Done { exhausted: true }) };
         let ShardView { shard, local, .. } = batch.part.clone();
         while let Some((header, rank, body)) = batch.items.pop_front() {
-            if self.abandoned.is_cancelled() {
+            if self.caller.strong_count() == 0 {
                 return Err(Error::timed_out());
             }
             let cost = RequestUnits::read(header.bytes);
@@ -126,7 +125,7 @@ impl Judge {
                 damage.add(shard.settings.item(header, Body::default()));
                 continue;
             };
-            if self.run.push_item(&shard.settings.item(header, body), rank.as_bytes())?.is_break() {
+            if self.run.push_item(Stored::Parts(&shard.settings, &header, &body), rank.as_bytes())?.is_break() {
                 return Ok(Progress::Done { exhausted: false });
             }
         }
@@ -146,7 +145,7 @@ impl Judge {
         };
         let mut cost = RequestUnits(0.0);
         for (header, rank, body) in items {
-            if self.abandoned.is_cancelled() {
+            if self.caller.strong_count() == 0 {
                 return Err(Error::timed_out());
             } else if prescan.list.has_passed(part_index, &rank) {
                 continue;
@@ -156,12 +155,11 @@ impl Judge {
                 prescan.list.push(part_index, &rank, &header.key);
                 continue;
             };
-            let item = shard.settings.item(header, body);
-            match self.run.has_rows_of(&item) {
-                Some(true) => prescan.list.push(part_index, &rank, &item.header.key),
+            match self.run.has_rows_of(Stored::Parts(&shard.settings, &header, &body)) {
+                Some(true) => prescan.list.push(part_index, &rank, &header.key),
                 Some(false) => {
-                    cost += RequestUnits::read(item.header.bytes);
-                    self.retrieved.add(&item.header);
+                    cost += RequestUnits::read(header.bytes);
+                    self.retrieved.add(&header);
                 }
                 // So is one that fails, but every other might take as long to do so.
                 None => {

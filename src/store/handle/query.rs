@@ -6,12 +6,11 @@
 use std::{
     hash::Hash,
     ops::ControlFlow::{Break, Continue},
-    sync::Arc,
+    sync::{Arc, Weak},
     time::Instant,
 };
 
 use futures_util::future::try_join;
-use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::store::{LongView, Store};
@@ -100,12 +99,12 @@ impl Store {
             return Err(Error::container_recreated());
         }
 
-        let (abandoned, sequels, now) = (CancellationToken::new(), self.inner.sequels.clone(), self.now());
-        let _on_leaving = abandoned.clone().drop_guard();
+        let (present, sequels, now) = (Arc::new(()), self.inner.sequels.clone(), self.now());
+        let caller = Arc::downgrade(&present);
         let request = QueryRequest { partition: first_planned, ..request };
         let (deadline, known) = (self.ticket.deadline(), sequels.clone());
         // Most pages are made in this one trip to a thread.
-        let begin = move || match Scan::new(view, &request, &known, abandoned, deadline)?.advance(now)? {
+        let begin = move || match Scan::new(view, &request, &known, caller, deadline)?.advance(now)? {
             (Progress::Done { exhausted }, scan) => scan.finish(exhausted, &known).map(Break),
             unfinished => Ok(Continue(unfinished)),
         };
@@ -194,7 +193,7 @@ impl Scan {
         view: View,
         request: &QueryRequest,
         sequels: &Sequels,
-        abandoned: CancellationToken,
+        caller: Weak<()>,
         deadline: Option<Instant>,
     ) -> Result<Self> {
         let (settings, mut run) = (view.settings(), request.start(view.first().now)?);
@@ -232,7 +231,7 @@ impl Scan {
         let feeder = Feeder::new(view, candidates, run.reads_body());
         let damage = request.skip_damaged.then(Damage::default);
         let judge =
-            Judge { run, charge: RequestUnits(0.0), retrieved: Retrieved::default(), damage, abandoned, prescan: None };
+            Judge { run, charge: RequestUnits(0.0), retrieved: Retrieved::default(), damage, caller, prescan: None };
         Ok(Self { feeder, judge, plan, deadline, ahead: None, sees_all, sequel_id: id, follows_sequel })
     }
 

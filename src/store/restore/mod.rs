@@ -235,7 +235,7 @@ fn load(
 pub fn load_item(changes: &mut Changes, header: Header, body: Body) {
     let settings = &changes.shard.settings;
     if !settings.indexes.is_empty() {
-        let values = Entries::of(settings, &settings.item(header.clone(), body.clone())).values;
+        let values = Entries::of(settings, &header, &body).values;
         changes.entries.push(EntryChange {
             key: header.key.clone(),
             old: None,

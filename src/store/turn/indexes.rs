@@ -78,7 +78,7 @@ impl Turn<'_> {
             return Ok(());
         }
         let settings = self.shard.settings.clone();
-        let Entries { values, mut refusals } = Entries::of(&settings, &settings.item(header.clone(), body.clone()));
+        let Entries { values, mut refusals } = Entries::of(&settings, header, body);
         refusals.pop().map_or(Ok(()), |(_, refusal)| Err(refusal))?;
         for index in settings.maintained_indexes() {
             if self.find_duplicate(index, &header.key, &values)?.is_some() {
@@ -139,8 +139,7 @@ impl Turn<'_> {
             if slot.entries.is_some() && slot.stored != slot.present {
                 continue;
             }
-            let Entries { values, refusals } =
-                Entries::of(&self.shard.settings, &self.shard.settings.item(header, body));
+            let Entries { values, refusals } = Entries::of(&self.shard.settings, &header, &body);
             let id = || quote(stored.key.id());
             if self.live(&stored.key).is_some() {
                 refusals
