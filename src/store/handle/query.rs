@@ -5,7 +5,7 @@
 
 use std::{
     hash::Hash,
-    ops::ControlFlow::{Break, Continue},
+    ops::ControlFlow::{self, Break, Continue},
     sync::{Arc, Weak},
     time::Instant,
 };
@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::store::{LongView, Store};
 use crate::{
-    model::{Damage, Error, IndexState, Name, PartitionKey, RequestUnits, Result, Settings, Timestamp},
+    model::{Damage, Error, IndexState, Name, PartitionKey, RequestUnits, Result, Schema, Settings, Timestamp},
     query::{Access, Plan, Query, QueryError, Resources, Run},
     quota::{Holder, Permit},
     store::{
@@ -57,6 +57,19 @@ impl From<QueryError> for Error {
     }
 }
 
+/// Which shards and which kind of slot a query needs. The parsed query is not kept while it waits for that, since it
+/// can be far larger than its text.
+struct Route {
+    /// With the partition that the plan has found, if that is only one.
+    request: QueryRequest,
+    is_short: bool,
+    /// What it was planned by.
+    schema: Arc<Schema>,
+}
+
+/// The page, if one trip to a thread has made it.
+type Begun = ControlFlow<QueryPage, (Progress, Scan)>;
+
 struct Scan {
     feeder: Feeder,
     judge: Judge,
@@ -82,33 +95,9 @@ impl Store {
     }
 
     pub async fn query(&self, name: &Name, request: QueryRequest) -> Result<QueryPage> {
-        let (pool, lanes) = (&self.inner.pool, &self.inner.lanes);
-        // The parsed query is not kept while it waits for a slot, since it can be far larger than its text.
-        let choose_lane = move |view: View| {
-            Ok((request.plan(view.settings(), view.first().now)?, request, view.settings().schema.clone()))
-        };
-        let ((plan, streams), request, schema) = self.read_view(name, Scope::One(0), choose_lane).await?;
-        let slots = if plan.is_short(streams) { &lanes.short_reads } else { &lanes.scans };
-        let only = request
-            .partition
-            .as_ref()
-            .or(plan.partitions.as_deref().and_then(|all| all.first().filter(|_| all.len() == 1)));
-        let (scope, first_planned) = (Scope::of(only), only.cloned());
-        let LongView { view, mut slot } = self.long_view(name, scope, slots).await?;
-        if view.settings().schema != schema {
-            return Err(Error::container_recreated());
-        }
-
-        let (present, sequels, now) = (Arc::new(()), self.inner.sequels.clone(), self.now());
-        let caller = Arc::downgrade(&present);
-        let request = QueryRequest { partition: first_planned, ..request };
-        let (deadline, known) = (self.ticket.deadline(), sequels.clone());
-        // Most pages are made in this one trip to a thread.
-        let begin = move || match Scan::new(view, &request, &known, caller, deadline)?.advance(now)? {
-            (Progress::Done { exhausted }, scan) => scan.finish(exhausted, &known).map(Break),
-            unfinished => Ok(Continue(unfinished)),
-        };
-        let (page, _slot) = match pool.run_alone(begin).await? {
+        let (pool, sequels, present) = (&self.inner.pool, self.inner.sequels.clone(), Arc::new(()));
+        let (begun, mut slot) = self.begin_query(name, request, Arc::downgrade(&present)).await?;
+        let (page, _slot) = match begun {
             Break(page) => (page, slot),
             Continue((progress, scan)) => {
                 let (exhausted, scan) = self.scan_to_end(name, progress, scan, &mut slot).await?;
@@ -116,6 +105,44 @@ impl Store {
             }
         };
         self.wait_for_room(page.rows.iter().map(String::len).sum()).await.map(|()| page)
+    }
+
+    /// Takes a slot of the query's kind, and makes its first trip to a thread. Waking a thread takes as long as most
+    /// short queries do, so if a slot for one is free, the trip that plans the query also begins it.
+    async fn begin_query(&self, name: &Name, request: QueryRequest, caller: Weak<()>) -> Result<(Begun, Permit)> {
+        let (pool, lanes, store) = (&self.inner.pool, &self.inner.lanes, self.clone());
+        let route = match lanes.short_reads.try_take(Holder::Container(name.clone())) {
+            None => self.read_view(name, Scope::One(0), |view| Route::new(request, &view)).await?,
+            Some(slot) => {
+                let (store, name, caller) = (store.clone(), name.clone(), caller.clone());
+                let attempt = move || {
+                    let route = Route::new(request, &store.inner.reader.view(&name, &Scope::One(0))?)?;
+                    let view = route.is_short.then(|| store.inner.reader.view(&name, &route.scope())).transpose()?;
+                    Ok(match view.filter(|view| !view.needs_barrier()) {
+                        Some(view) => Break((store.begin_scan(view, &route, caller)?, slot)),
+                        None => Continue(route),
+                    })
+                };
+                match pool.run_alone(attempt).await? {
+                    Break(begun) => return Ok(begun),
+                    Continue(route) => route,
+                }
+            }
+        };
+        let slots = if route.is_short { &lanes.short_reads } else { &lanes.scans };
+        let LongView { view, slot } = self.long_view(name, route.scope(), slots).await?;
+        pool.run_alone(move || Ok((store.begin_scan(view, &route, caller)?, slot))).await
+    }
+
+    fn begin_scan(&self, view: View, route: &Route, caller: Weak<()>) -> Result<Begun> {
+        if view.settings().schema != route.schema {
+            return Err(Error::container_recreated());
+        }
+        let sequels = &self.inner.sequels;
+        match Scan::new(view, &route.request, sequels, caller, self.ticket.deadline())?.advance(self.now())? {
+            (Progress::Done { exhausted }, scan) => scan.finish(exhausted, sequels).map(Break),
+            unfinished => Ok(Continue(unfinished)),
+        }
     }
 
     /// Also returns whether it has seen every candidate that could add to the page.
@@ -163,6 +190,19 @@ impl Store {
         let Err(no_room) = self.ticket.reserve_reply(bytes) else { return Ok(()) };
         let Some(room) = self.ticket.wait_for_room() else { return Err(no_room) };
         tokio::time::timeout(LONGEST_WAIT, room).await.map_err(|_| no_room)
+    }
+}
+
+impl Route {
+    fn new(request: QueryRequest, view: &View) -> Result<Self> {
+        let (plan, streams) = request.plan(view.settings(), view.first().now)?;
+        let is_short = plan.is_short(streams);
+        let partition = plan.partitions.filter(|all| all.len() == 1).and_then(|mut only| only.pop());
+        Ok(Self { request: QueryRequest { partition, ..request }, is_short, schema: view.settings().schema.clone() })
+    }
+
+    fn scope(&self) -> Scope {
+        Scope::of(self.request.partition.as_ref())
     }
 }
 
