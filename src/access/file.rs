@@ -112,6 +112,7 @@ impl TokenFile {
         let (sha256, key) = if is_key { (String::new(), Some(Key::generate())) } else { (hash(&token), None) };
         let entry = Entry { name: name.to_owned(), sha256, key, roles, containers, expire_time };
         File::options().append(true).create(true).mode(0o600).open(&self.0).map_err(|error| self.unusable(error))?;
+        self.entries()?;
         self.edit(|lines| {
             if lines.iter().any(|(_, held)| held.as_deref() == Some(name)) {
                 let message = format!("a token named {} exists; revoke it, or choose another name", quote(name));
@@ -167,8 +168,8 @@ impl TokenFile {
         let lock = File::open(folder).and_then(|lock| lock.lock().map(|()| lock)).map_err(failed)?;
 
         let lines = self.lines(&fs::read(&path).map_err(failed)?).into_iter();
-        let named = lines.map(|(line, entry)| Ok((line, entry.transpose()?.map(|entry| entry.name))));
-        let mut lines = named.collect::<Result<_>>()?;
+        // A spoilt line is kept as it is, so that it cannot hold up a revocation.
+        let mut lines = lines.map(|(line, entry)| (line, entry.and_then(Result::ok).map(|entry| entry.name))).collect();
         change(&mut lines)?;
 
         let save = || {

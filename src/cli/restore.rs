@@ -35,7 +35,7 @@ pub struct Arguments {
     /// Let the items that have come due since the backup expire
     #[arg(long)]
     force: bool,
-    /// Turn every container's TTL off as of the backup's time, which keeps those items, unless they have an absolute deadline
+    /// Turn TTL off in what is restored, as of the backup's time, which keeps those items, unless they have an absolute deadline
     #[arg(long)]
     ttl_off: bool,
     /// Go ahead even if the clock is more than 30 days past the backup
@@ -102,7 +102,7 @@ impl Arguments {
         if contents.due_count > 0 && !self.force && !self.ttl_off {
             return Err(Exit::Refused.because(format!(
                 "{} would expire at once, having come due since the backup of {}; pass --force to allow that, \
-                 or --ttl-off to turn every container's TTL off as of the backup",
+                 or --ttl-off to turn TTL off, as of the backup, in what is restored",
                 counted(contents.due_count, "item"),
                 time(contents),
             )));

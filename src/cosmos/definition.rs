@@ -181,6 +181,15 @@ impl Definition {
         {
             keys.retain(|key| Paths::deserialize(key).is_ok_and(|key| exists(key.paths, true)));
         }
+        if settings.policy.default_ttl().is_some() && !self.is_indexed() {
+            self.0.remove("indexingPolicy");
+        }
+        if let Some(Value::Array(all)) =
+            self.0.get_mut("indexingPolicy").and_then(|policy| policy.get_mut("compositeIndexes"))
+        {
+            let paths = |composite: Vec<CompositePath>| composite.into_iter().map(|each| each.path).collect();
+            all.retain(|composite| Vec::deserialize(composite).is_ok_and(|composite| exists(paths(composite), false)));
+        }
         let kept = settings.event_retention.as_secs().div_ceil(60);
         let asked =
             self.feed_retention().ok().flatten().map(|asked| asked.as_secs() / 60).filter(|minutes| *minutes > 0);

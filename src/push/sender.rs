@@ -46,8 +46,7 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 /// How long posts may go on once the server is stopping.
 const GRACE: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
-/// The store says every second that a shard is ready. If it has stopped, the endpoint may have been taken
-/// away, and a pull would cost the subscription's own workers an attempt.
+/// The store says every second that a shard is ready. Once it has stopped saying so, a pull would find nothing.
 const READY_FOR: Duration = Duration::from_secs(3);
 const IDLE: Duration = Duration::from_secs(30);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);

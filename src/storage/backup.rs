@@ -173,8 +173,10 @@ impl<R: Read> Decoder<R> {
     pub fn new(input: R, earlier: fn(u32) -> Option<ReadFrame>) -> Result<Self> {
         let mut decoder =
             Self { input, read_frame: Frame::read, checksums: [0; 2], offset: 0, is_between_frames: true };
-        if !decoder.read(MAGIC.len()).is_ok_and(|magic| magic == MAGIC) {
-            return Err(refusal("is not a lapsedb backup"));
+        match decoder.read(MAGIC.len()).as_deref() {
+            Ok(magic) if magic == MAGIC => {}
+            Ok([0x1f, 0x8b, ..]) => return Err(refusal("is compressed with gzip; pipe it through gunzip")),
+            _ => return Err(refusal("is not a lapsedb backup")),
         }
         let format = number(&decoder.read(4)?);
         if format != FORMAT {

@@ -60,11 +60,10 @@ async fn existing(connection: &Connection, live: &Container, wanted: &Wanted) ->
     }
     // After the subscriptions, so that a new one hears of what this expires.
     if !ttl.is_empty() {
-        let count = expiring_count(connection, result).await?;
         steps.push(Step {
             request: Request::SetTtl { container: container(), seconds: result.default_time_to_live },
             changes: ttl,
-            loss: (count > 0).then(|| format!("expires {} at once", counted(count, "live item"))),
+            loss: ttl_loss(connection, live, result).await?,
         });
     }
     let found = call!(connection.admin.list_indexes(ListIndexesRequest { container: container() }))?;
@@ -91,16 +90,40 @@ fn container_loss(live: &Container, wanted: &Container) -> Option<String> {
             "discards what is older than the new retention",
         ),
         (wanted.change_feed < live.change_feed, "discards what the change feed no longer keeps"),
+        (wanted.key_only_events() && !live.key_only_events(), "discards the JSON of each item that expires"),
     ];
+    join(losses)
+}
+
+fn join<const N: usize>(losses: [(bool, &str); N]) -> Option<String> {
     let found: Vec<_> = losses.into_iter().filter_map(|(applies, loss)| applies.then_some(loss)).collect();
     (!found.is_empty()).then(|| found.join(", and "))
 }
 
-async fn expiring_count(connection: &Connection, wanted: &Container) -> Result<i64> {
-    let Some(seconds) = wanted.default_time_to_live else { return Ok(0) };
-    let container = wanted.name.clone();
-    let request = SetDefaultTimeToLiveRequest { container, seconds, validate_only: true, ..Default::default() };
-    Ok(call!(connection.admin.set_default_time_to_live(request))?.expiring_item_count())
+/// A file is often applied with no one watching, so a TTL that would expire items a moment later counts too.
+async fn ttl_loss(connection: &Connection, live: &Container, wanted: &Container) -> Result<Option<String>> {
+    let (Some(seconds), container) = (wanted.default_time_to_live, wanted.name.clone()) else { return Ok(None) };
+    // As unsigned, -1 is the longest. Turning TTL on starts the items' own.
+    if live.default_time_to_live.is_some_and(|before| before.cast_unsigned() <= seconds.cast_unsigned()) {
+        return Ok(None);
+    }
+    let request = SetDefaultTimeToLiveRequest {
+        container: container.clone(),
+        seconds,
+        validate_only: true,
+        ..Default::default()
+    };
+    let expiring = call!(connection.admin.set_default_time_to_live(request))?.expiring_item_count();
+    Ok(match (expiring, stats(connection, container).await?.live_item_count()) {
+        (0, 0) => None,
+        (0, count) => Some(format!("can shorten the lives of {}", counted(count, "live item"))),
+        (count, _) => Some(format!("expires {} at once", counted(count, "live item"))),
+    })
+}
+
+async fn stats(connection: &Connection, container: String) -> Result<GetContainerStatsResponse> {
+    let request = GetContainerStatsRequest { container };
+    Ok(call!(connection.admin.get_container_stats(request))?)
 }
 
 /// Deletions come first, here and for indexes, to make room within the limit on their number.
@@ -133,8 +156,20 @@ fn subscriptions(live: &[Subscription], wanted: &Wanted) -> Result<Vec<Step>> {
                 .filter(|secret| !secret.is_empty() && live.push_endpoint != result.push_endpoint),
             ..Default::default()
         };
-        let loss = (length(result.max_backlog_age) < length(live.max_backlog_age))
-            .then(|| "drops the unacknowledged expirations that are older than the new max_backlog_age".to_owned());
+        let loss = join([
+            (
+                length(result.max_backlog_age) < length(live.max_backlog_age),
+                "drops the unacknowledged expirations that are older than the new max_backlog_age",
+            ),
+            (
+                result.filter != live.filter && !result.filter.is_empty(),
+                "passes over what the new filter does not match",
+            ),
+            (
+                result.push_endpoint.is_empty() && !live.push_endpoint.is_empty(),
+                "removes its webhook, and forgets the secret",
+            ),
+        ]);
         let request = Request::UpdateSubscription(fields::update("Subscription", update, result, &changes)?);
         steps.push(Step { request, changes, loss });
     }
@@ -146,6 +181,7 @@ fn indexes(live: &[Index], wanted: &Wanted) -> Result<Vec<Step>> {
     let (mut steps, mut kept, container) = (Vec::new(), Vec::new(), || wanted.container.result.name.clone());
     for live in live {
         let loss = match wanted.indexes.iter().find(|made| made.result.name == live.name) {
+            None if live.unique => "deletes it, and its values need no longer be unique",
             None => "deletes it",
             Some(_) if live.state() == IndexState::Failed => "it has failed, and is deleted to be built again",
             Some(made) if !fields::changes("Index", live, &made.result)?.is_empty() => {
@@ -175,9 +211,8 @@ async fn unnamed(connection: &Connection, wanted: &[Wanted]) -> Result<Vec<Step>
         for Container { name: container, etag, .. } in
             page.containers.into_iter().filter(|live| !named.contains(&live.name))
         {
-            let stats =
-                call!(connection.admin.get_container_stats(GetContainerStatsRequest { container: container.clone() }))?;
-            let loss = format!("deletes it, with {}", counted(stats.live_item_count(), "live item"));
+            let items = counted(stats(connection, container.clone()).await?.live_item_count(), "live item");
+            let loss = format!("deletes it, with {items}, and any expirations, backlogs and dead letters");
             let request = DeleteContainerRequest { container, etag, force: true };
             steps.push(Step::deletion(Request::DeleteContainer(request), loss));
         }

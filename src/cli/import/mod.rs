@@ -91,7 +91,7 @@ impl Arguments {
             _ => return Ok(()),
         };
         Err(Exit::Denied.because(format!(
-            "{flag} needs the container's settings, which only the admin role may ask for; \
+            "{flag} needs the container's settings, which need the role monitor or admin; \
              pass what `lapsedb container show --json` prints with --container-settings FILE"
         )))
     }

@@ -35,6 +35,9 @@ async fn tokens_are_created_used_listed_and_revoked() {
 
     let watch = shell.spawn("watch c --token-file admin");
     watch.says("watching").await;
+    // A spoilt line must not hold up a revocation.
+    let spoilt = std::fs::read_to_string(shell.path("tokens")).unwrap() + "{bad\n";
+    std::fs::write(shell.path("tokens"), spoilt).unwrap();
     shell.run("token revoke admin --tokens tokens").await.ok();
     watch.finish().await.fails(6, "revoked");
     shell.run("token revoke admin --tokens tokens").await.fails(3, "no token");

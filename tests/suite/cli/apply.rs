@@ -99,6 +99,7 @@ async fn every_setting_is_changed_and_goes_back_to_its_default_when_it_is_left_o
     assert_eq!(shell.json("subscription show c s").await["push_endpoint"], endpoint);
     assert_eq!(shell.json("container show c").await["request_units_per_second"], 400);
 
+    shell.apply(plain.clone(), "").await.fails(5, "webhook");
     shell.apply(plain, "--force").await.ok();
     assert_eq!(shell.json("subscription show c s").await, subscription);
     let (mut reset, mut fresh) = (shell.json("container list").await, shell.json("container create d").await);
@@ -112,7 +113,7 @@ async fn every_setting_is_changed_and_goes_back_to_its_default_when_it_is_left_o
 async fn nothing_is_expired_or_deleted_without_force() {
     let (node, shell) = empty().await;
     let start = json!({
-        "name": "c", "default_time_to_live": "1h", "change_feed": "all_versions",
+        "name": "c", "default_time_to_live": "1h", "change_feed": "latest",
         "indexes": [{ "name": "i", "paths": ["/a"] }], "subscriptions": [{ "name": "s" }],
     });
     shell.apply(json!([start, { "name": "spare" }]), "").await.ok();
@@ -126,8 +127,11 @@ async fn nothing_is_expired_or_deleted_without_force() {
     };
     for (file, flags, loss) in [
         (with("default_time_to_live", json!("1m")), "", "expires 2 live items"),
+        (with("default_time_to_live", json!("10m")), "", "can shorten the lives of 2 live items"),
+        (with("key_only_events", json!(true)), "", "JSON"),
+        (with("subscriptions", json!([{ "name": "s", "filter": "c.id = 'a'" }])), "", "filter"),
         (with("event_retention", json!("1h")), "", "retention"),
-        (with("change_feed", json!("latest")), "", "change feed"),
+        (with("change_feed", json!("off")), "", "change feed"),
         (with("indexes", json!(null)), "", r#"delete index "i""#),
         (with("indexes", json!([{ "name": "i", "paths": ["/a"], "unique": true }])), "", "built again"),
         (with("subscriptions", json!([])), "", r#"delete subscription "s""#),
@@ -140,8 +144,8 @@ async fn nothing_is_expired_or_deleted_without_force() {
     }
     assert_eq!((shell.everything().await, node.list().await.len()), (before, 2));
 
-    // A shorter TTL that expires nothing yet needs no force, and a container that is not named stays.
-    assert_eq!(steps(shell.apply(with("default_time_to_live", json!("10m")), "").await).len(), 2);
+    // A longer TTL needs no force, and a container that is not named stays.
+    assert_eq!(steps(shell.apply(with("default_time_to_live", json!("2h")), "").await).len(), 2);
     assert_eq!(shell.run("container list").await.column("name"), ["c", "harmless", "spare"]);
 
     let file = json!([{
