@@ -97,6 +97,8 @@ pub enum System {
     Etcd,
     /// NATS JetStream, 2.11 or later
     Nats,
+    /// Vercel's emulator of Cosmos DB
+    CosmosdbServer,
     /// One and three LapseDB nodes on PostgreSQL, and pgbench
     Postgres,
 }
@@ -110,6 +112,7 @@ impl fmt::Display for System {
             Self::Mongodb => "MongoDB",
             Self::Etcd => "etcd",
             Self::Nats => "NATS",
+            Self::CosmosdbServer => "cosmosdb-server",
             Self::Postgres => "PostgreSQL",
         })
     }
@@ -145,6 +148,8 @@ pub enum Row {
     Indexed,
     /// Upserts with each kind of change feed, against those with none
     Feed,
+    /// Point reads and upserts through Cosmos DB's protocol
+    Cosmos,
     /// Pull and acknowledge, after a mass expiry
     Pull,
     /// Time from a deadline to a webhook on loopback

@@ -24,6 +24,8 @@ pub enum Metric {
     Touch,
     Load,
     FeedCost { is_bulk: bool, keeps_all: bool },
+    CosmosGet { over_grpc: bool },
+    CosmosUpsert { over_grpc: bool },
     Pull,
     PushLag,
     Push,
@@ -92,6 +94,10 @@ impl Metric {
             Self::IndexBuild { shape } => return format!("Three indexes built on {shape} orders (one run)"),
             Self::OrderLoad { indexes } => return format!("Bulk load of orders with {indexes} indexes"),
             Self::OrderExpiry { indexes } => return format!("Mass expiry of orders with {indexes} indexes"),
+            Self::CosmosGet { over_grpc: false } => "Point read through Cosmos DB's protocol, 64 in flight",
+            Self::CosmosGet { over_grpc: true } => "Get of the same items over gRPC",
+            Self::CosmosUpsert { over_grpc: false } => "Upsert through Cosmos DB's protocol, 64 in flight",
+            Self::CosmosUpsert { over_grpc: true } => "Upsert of the same items over gRPC",
             Self::Load => "First load (one run)",
             Self::FeedCost { is_bulk, keeps_all } => {
                 let (call, feed) =
@@ -156,6 +162,7 @@ impl Metric {
             Self::LagDuringScans | Self::Query { .. } | Self::IndexBuild { .. } => Unit::Milliseconds,
             Self::GetMany | Self::Stream | Self::HotKeys | Self::Touch => Unit::PerSecond,
             Self::OrderLoad { .. } | Self::OrderExpiry { .. } => Unit::PerSecond,
+            Self::CosmosGet { .. } | Self::CosmosUpsert { .. } => Unit::PerSecond,
             Self::PushLag | Self::Seek => Unit::Milliseconds,
             Self::Push | Self::Filter => Unit::PerSecond,
             Self::Idle | Self::IdleAfterMass | Self::PostgresIdle => Unit::Percent,
@@ -164,7 +171,7 @@ impl Metric {
     }
 
     pub fn targets(self, items: u64) -> Vec<Target> {
-        use System::{Ceiling, Etcd, Mongodb, Postgres, Valkey};
+        use System::{Ceiling, CosmosdbServer, Etcd, Mongodb, Postgres, Valkey};
         use Target::{AtLeast, AtMost, Times, TimesBestPeer, TimesOwn};
         match self {
             Self::Lag => vec![AtMost(5.0), TimesBestPeer(100.0)],
@@ -189,6 +196,13 @@ impl Metric {
             Self::OrderLoad { .. } => vec![TimesOwn(0.6, Self::OrderLoad { indexes: 0 }, "with none")],
             Self::OrderExpiry { .. } => vec![TimesOwn(0.6, Self::OrderExpiry { indexes: 0 }, "with none")],
             Self::FeedCost { .. } => vec![AtLeast(0.8)],
+            Self::CosmosGet { over_grpc: true } | Self::CosmosUpsert { over_grpc: true } => Vec::new(),
+            Self::CosmosGet { .. } => {
+                vec![TimesOwn(0.7, Self::CosmosGet { over_grpc: true }, "gRPC"), Times(5.0, CosmosdbServer)]
+            }
+            Self::CosmosUpsert { .. } => {
+                vec![TimesOwn(0.7, Self::CosmosUpsert { over_grpc: true }, "gRPC"), Times(5.0, CosmosdbServer)]
+            }
             Self::Pull => vec![AtLeast(30_000.0)],
             Self::PushLag => vec![AtMost(5.0)],
             Self::Push => vec![Times(0.5, Ceiling)],

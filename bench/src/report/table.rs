@@ -14,8 +14,8 @@ use crate::{
 };
 
 const PEERS: [System; 4] = [System::Valkey, System::Mongodb, System::Etcd, System::Nats];
-/// Systems that bound what LapseDB can reach. They share a column.
-const CEILINGS: [System; 2] = [System::Ceiling, System::Postgres];
+/// What bounds LapseDB's reach, and a peer in only two rows. They share a column.
+const OTHERS: [System; 3] = [System::Ceiling, System::Postgres, System::CosmosdbServer];
 
 pub fn render(report: &Report, options: &Options) -> String {
     let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -32,7 +32,7 @@ pub fn render(report: &Report, options: &Options) -> String {
         text += "This is a smoke run: its figures say nothing about speed.\n\n";
     }
     text += &format!(
-        "| Work | LapseDB | Valkey | MongoDB | etcd ({} resident) | NATS | Ceiling | Ratios | Targets |\n\
+        "| Work | LapseDB | Valkey | MongoDB | etcd ({} resident) | NATS | Ceiling, or another | Ratios | Targets |\n\
          | --- | --: | --: | --: | --: | --: | --: | --- | --- |\n",
         grouped(etcd::resident(options.items)),
     );
@@ -52,8 +52,8 @@ impl Line<'_> {
     fn render(&self, items: u64) -> String {
         let mut columns = vec![self.metric.title(), lines(self.figure(System::Lapsedb))];
         columns.extend(PEERS.map(|peer| lines(self.figure(peer))));
-        columns.push(lines(CEILINGS.into_iter().filter_map(|system| self.figure(system))));
-        let others = PEERS.into_iter().chain(CEILINGS);
+        columns.push(lines(OTHERS.into_iter().filter_map(|system| self.figure(system))));
+        let others = PEERS.into_iter().chain(OTHERS);
         columns.push(lines(others.filter_map(|system| self.comparison(system))));
         let targets = self.metric.targets(items).into_iter();
         columns.push(lines(targets.map(|target| self.judgement(target))));
@@ -71,8 +71,8 @@ impl Line<'_> {
         if let Some(shortfall) = &cell.shortfall {
             text += &format!(" ({shortfall})");
         }
-        if system == System::Postgres {
-            text += " (pgbench)";
+        if matches!(system, System::Postgres | System::CosmosdbServer) {
+            text += &format!(" ({})", name(system));
         }
         Some(text)
     }

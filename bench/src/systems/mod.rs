@@ -1,6 +1,7 @@
 //! The systems under test. Each module starts its servers, and takes them through their rows.
 
 pub mod ceiling;
+mod cosmos;
 mod embedded;
 pub mod etcd;
 pub mod lapsedb;
@@ -68,6 +69,7 @@ pub async fn run(system: System, options: &Options, report: &mut Report) -> Resu
             System::Mongodb => mongodb::run(trial).await,
             System::Etcd => etcd::run(trial).await,
             System::Nats => nats::run(trial).await,
+            System::CosmosdbServer => cosmos::run_peer(trial).await,
             System::Postgres => postgres::run(trial).await,
         }
     })
@@ -92,6 +94,7 @@ fn rows(system: System) -> &'static [Row] {
         System::Mongodb => &[Row::Lag, Row::Upsert, Row::Get, Row::Memory, Row::Query],
         System::Etcd => &[Row::Lag, Row::Upsert, Row::Get],
         System::Nats => &[Row::Lag],
+        System::CosmosdbServer => &[Row::Cosmos],
         System::Postgres => &[Row::Lag, Row::Upsert, Row::Idle, Row::Shards],
     }
 }
@@ -103,6 +106,7 @@ fn programs(system: System) -> &'static [&'static str] {
         System::Mongodb => &["mongod"],
         System::Etcd => &["etcd"],
         System::Nats => &["nats-server"],
+        System::CosmosdbServer => &["cosmosdb-server", "node"],
         System::Postgres => &["initdb", "postgres", "pgbench"],
     }
 }

@@ -51,12 +51,7 @@ impl Written {
 impl Trial<'_> {
     pub async fn get(&mut self, store: &impl Store) -> Result<()> {
         for _ in self.runs(Row::Get) {
-            let store = store.clone();
-            let get = move |lane, index| {
-                let store = store.clone();
-                async move { store.get(lane, index).await.map(drop) }
-            };
-            let (per_second, _) = drive(self.items, in_flight(1), self.options.run_length(), None, get).await?;
+            let per_second = gets(store, self.items, self.options.run_length()).await?;
             self.record(Metric::Get, per_second);
         }
         Ok(())
@@ -105,6 +100,16 @@ impl Trial<'_> {
         }
         Ok(())
     }
+}
+
+/// Gets for `length`, and returns how many that was a second.
+pub async fn gets(store: &impl Store, items: u64, length: Duration) -> Result<f64> {
+    let store = store.clone();
+    let get = move |lane, index| {
+        let store = store.clone();
+        async move { store.get(lane, index).await.map(drop) }
+    };
+    Ok(drive(items, in_flight(1), length, None, get).await?.0)
 }
 
 /// Upserts for `length`: `pace` a second, or else as fast as the store allows.
