@@ -11,7 +11,6 @@ use tokio_postgres::error::SqlState;
 
 use super::{
     connection::{Connection, Failure, LONG_STATEMENT_TIMEOUT, Statement},
-    database::Database,
     failure::unavailable,
     rows,
 };
@@ -56,10 +55,10 @@ pub fn distribute(connection: &mut Connection) -> Result<()> {
     })
 }
 
-/// Gives `reader` a new snapshot on every worker, at a moment when nothing can commit on any.
-pub fn align_snapshots(reader: &Connection, database: &Database) -> Result<()> {
+/// Gives `reader` a new snapshot on every worker, at a moment when nothing can commit on any. `pause` is another
+/// connection, which holds the writers back meanwhile.
+pub fn align_snapshots(reader: &Connection, mut pause: Connection) -> Result<()> {
     reader.renew_snapshot()?;
-    let mut pause = database.connection()?;
     pause.begin("BEGIN ISOLATION LEVEL READ COMMITTED");
     pause.defer("SET LOCAL lock_timeout = '2s'");
     pause.script(PAUSE_WRITERS).map_err(|failure| match failure.is(&SqlState::LOCK_NOT_AVAILABLE) {

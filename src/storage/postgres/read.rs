@@ -112,7 +112,7 @@ impl Session {
         loop {
             let mut found = read()?;
             if self.is_aligned && self.connection.is_citus() && found.len() > 1 {
-                citus::align_snapshots(&self.connection, &self.inner.database)?;
+                citus::align_snapshots(&self.connection, self.inner.database.connection()?)?;
                 found = read()?;
             }
             let mut containers = found.chunk_by(|(one, _), (other, _)| one.name().container == other.name().container);
