@@ -178,7 +178,7 @@ impl Writer {
                     if writes.len() < DELETE_SLICE { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
                 })?;
                 let Some(last) = writes.last() else { break };
-                range.start = last.key.to_vec();
+                range.start = [&last.key[..], &[0]].concat();
                 self.commit_upkeep(writes)?;
             }
         }
