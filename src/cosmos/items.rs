@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use super::{
     names::{Container, Names},
     reply::{Reply, quoted},
-    request::{Bounded, Request, bare_etag, invalid, parse},
+    request::{Bounded, Request, bare_etag, invalid, parse, required_etag},
 };
 use crate::{
     model::{Address, Error, Item, Outcome, PartitionKey, Reason, Result, WriteOptions, json, patch::PatchOperation},
@@ -78,7 +78,7 @@ impl Operation<'_> {
             condition = "@etag != '\"*\"' AND c._etag != @etag".to_owned();
             parameters.push(("@etag".to_owned(), json::quote(&quoted(bare_etag(etag)))));
         }
-        let etag = if_match.filter(|etag| *etag != "*" && verb != Verb::Create).map(|etag| bare_etag(etag).to_owned());
+        let etag = if_match.filter(|_| verb != Verb::Create).and_then(required_etag);
         let id = id.filter(|_| verb == Verb::Replace);
         let addressed = Some(Addressed { rid: container.rid, partition, id });
         Ok(WriteRequest {
@@ -168,7 +168,7 @@ pub async fn delete_partition(request: &Request<'_>, names: &Names) -> Result<Re
     let needed = || Error::new(Reason::MissingPartitionKey, "the request needs a partition key");
     let partition = request.partition_key()?.ok_or_else(needed)?;
     // Over gRPC a prefix would do. Cosmos DB refuses one, so its clients do not expect to delete so much.
-    names.settings(request).await?.schema.check_address(&Address::new("any", Some(&partition))?)?;
+    names.check_whole_key(request, &partition).await?;
     let (_, charge) = writer.delete_items(&partition).await?;
     Ok(Reply::new(StatusCode::OK, "").charged(charge))
 }

@@ -130,6 +130,11 @@ impl Names {
         }
     }
 
+    /// Refuses a prefix of a hierarchical key.
+    pub async fn check_whole_key(&self, request: &Request<'_>, partition: &PartitionKey) -> Result<()> {
+        self.settings(request).await?.schema.check_address(&Address::new("any", Some(partition))?)
+    }
+
     /// Notes an item that a client may come back to by its `_self`.
     pub fn remember(&self, container: &Container, key: &ItemKey) {
         let rid = container.rid.item(key);
@@ -163,7 +168,7 @@ impl Names {
         if let Some(key) = self.items.get(&rid).filter(is_meant) {
             return Ok(key.id().to_owned());
         }
-        self.settings(request).await?.schema.check_address(&Address::new("any", Some(partition))?)?;
+        self.check_whole_key(request, partition).await?;
         // A resource id is a hash, so the partition's ids are read until one has it. The client is likely to ask for
         // their neighbours next.
         let (reader, mut token) = (request.call.clone().reader(&container.name)?, String::new());

@@ -39,8 +39,11 @@ struct Autoscale {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Body {
     content: Offer,
+    #[serde(default)]
+    offer_resource_id: Value,
 }
 
 impl Offer {
@@ -126,8 +129,8 @@ pub async fn replace(request: &Request<'_>) -> Result<Reply> {
     if request.body.len() > OFFER_BYTES {
         return Err(Error::new(Reason::RequestTooLarge, "an offer must be at most 16 KiB"));
     }
-    let (Body { content }, whole): (_, Value) = (request.json("an offer").await?, request.json("an offer").await?);
-    let owner = owner(request, whole["offerResourceId"].as_str()).await?;
+    let Body { content, offer_resource_id } = request.json("an offer").await?;
+    let owner = owner(request, offer_resource_id.as_str()).await?;
     owner.check_etag(request.if_match().as_deref())?;
     let (rate, maximum) = (
         owner.throughput.per_second(),

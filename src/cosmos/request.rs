@@ -49,6 +49,11 @@ pub fn bare_etag(etag: &str) -> &str {
     etag.trim_start_matches("W/").trim_matches('"')
 }
 
+/// The version that an `if-match` needs to be stored, if it is not just any.
+pub fn required_etag(etag: &str) -> Option<String> {
+    (etag != "*").then(|| bare_etag(etag).to_owned())
+}
+
 /// Reads a key as SDKs write it: an array of its components. An empty one is the key of an item that has none.
 pub fn partition_key(array: &str) -> Result<PartitionKey> {
     match serde_json::from_str::<Bounded<&RawValue, { limits::KEY_PATHS }>>(array).map(|Bounded(list)| list).as_deref()
@@ -77,9 +82,8 @@ impl Request<'_> {
         self.header(name).map(parse).transpose()
     }
 
-    /// The version that must be stored, if it is not just any.
     pub fn if_match(&self) -> Option<String> {
-        self.header("if-match").filter(|etag| *etag != "*").map(|etag| bare_etag(etag).to_owned())
+        self.header("if-match").and_then(required_etag)
     }
 
     pub fn wants_body(&self) -> bool {

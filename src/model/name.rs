@@ -17,28 +17,37 @@ pub struct Name(Arc<str>);
 impl Name {
     /// `field` says what is being named.
     pub fn new(field: &str, name: &str) -> Result<Self> {
+        Self::check(field, name, name.trim()).map(|()| Self(name.into()))
+    }
+
+    /// `trimmed` is the name without the white space that it must not have.
+    fn check(field: &str, name: &str, trimmed: &str) -> Result<()> {
         let fault = if name.is_empty() {
             "is required".to_owned()
         } else if name.chars().nth(limits::NAME_CHARACTERS).is_some() {
             format!("must be at most {} characters", limits::NAME_CHARACTERS)
         } else if name.contains(['/', '\\', '#', '?']) || name.contains(char::is_control) {
             "must not contain /, \\, #, ? or a control character".to_owned()
-        } else if name.trim() != name {
+        } else if trimmed != name {
             "must not start or end with a space".to_owned()
         } else {
-            return Ok(Self(name.into()));
+            return Ok(());
         };
         Err(Error::new(Reason::InvalidName, format!("the name in `{field}` {fault}")))
     }
 
-    /// As in Cosmos DB, it may start with a space.
     pub fn database(name: &str) -> Result<Self> {
+        Self::check_database(name).map(|()| Self(name.into()))
+    }
+
+    fn check_database(name: &str) -> Result<()> {
         if name.strip_suffix("==").is_some_and(|start| start.len() == 6) {
             let message = "a database's name must not be 8 characters that end in ==, which Cosmos DB's clients take for a resource id";
             return Err(Error::new(Reason::InvalidName, message));
         }
-        Self::new("database", &name.strip_prefix(' ').map_or(name.to_owned(), |rest| format!("_{rest}")))?;
-        Ok(Self(name.into()))
+        // As in Cosmos DB, it may start with a space.
+        let trimmed = name.strip_prefix(' ').map_or_else(|| name.trim(), |rest| &name[..1 + rest.trim_end().len()]);
+        Self::check("database", name, trimmed)
     }
 
     /// Reads a container's full name.
@@ -49,11 +58,11 @@ impl Name {
 
     /// The full name of the container `name`.
     pub fn in_database(database: &str, name: &str) -> Result<Self> {
-        let name = Self::new("container", name)?;
+        Self::check("container", name, name.trim())?;
         if database == DEFAULT_DATABASE {
-            return Ok(name);
+            return Ok(Self(name.into()));
         }
-        Ok(Self([&*Self::database(database)?, &*name].join("/").into()))
+        Self::check_database(database).map(|()| Self([database, name].join("/").into()))
     }
 
     /// Of a container: its database, and its name there.
