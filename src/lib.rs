@@ -39,6 +39,7 @@ mod cosmos;
 mod grpc;
 mod migrate;
 mod model;
+mod parallel;
 pub mod proto;
 mod push;
 mod query;

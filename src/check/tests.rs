@@ -44,7 +44,7 @@ fn sound() -> Changes {
     let mut shard = Shard::new("c".into(), &container, ID, NOW);
     let mut changes = Changes::new(Arc::new(shard.clone()), Effect::Durable);
     for (id, sequence) in [("a", 0), ("b", 1), ("c", 2)] {
-        let document = Document::parse(&format!(r#"{{"id":"{id}"}}"#), &shard.settings.schema).unwrap();
+        let document = Document::parse(format!(r#"{{"id":"{id}"}}"#), &shard.settings.schema).unwrap();
         let (item, body) = (document.header(shard.state.next_revision(), NOW), document.body);
         if sequence == 0 {
             shard.add_item(&item);

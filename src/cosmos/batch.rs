@@ -185,7 +185,7 @@ fn describe(out: &mut String, entry: &Entry, verdict: &Verdict, wants_body: bool
         Some(Ok(outcome)) => {
             let (mut members, mut status) = (String::new(), items::status(outcome));
             if let Some(item) = &outcome.item {
-                members = format!(r#","eTag":{}"#, json::quote(&quoted(&item.etag)));
+                members = format!(r#","eTag":{}"#, json::quote(&quoted(&String::from(item.etag))));
                 let is_read = entry.operation_type == Verb::Read;
                 if is_read && items::is_known(entry.if_none_match.as_deref(), item) {
                     status = StatusCode::NOT_MODIFIED;

@@ -125,13 +125,13 @@ pub fn status(outcome: &Outcome) -> StatusCode {
 
 /// Whether a client's etag stands for this version.
 pub fn is_known(etag: Option<&str>, item: &Item) -> bool {
-    etag.is_some_and(|etag| ["*", &item.etag].contains(&bare_etag(etag)))
+    etag.is_some_and(|etag| ["*", &String::from(item.etag)].contains(&bare_etag(etag)))
 }
 
 fn item_reply(status: StatusCode, item: &Item, has_body: bool, container: &Container, names: &Names) -> Result<Reply> {
     names.remember(container, &item.header.key);
     let body = if has_body { item.resource(container.rid)? } else { String::new() };
-    Ok(Reply::new(status, body).with("etag", quoted(&item.etag)))
+    Ok(Reply::new(status, body).with("etag", quoted(&String::from(item.etag))))
 }
 
 pub async fn read(request: &Request<'_>, names: &Names) -> Result<Reply> {

@@ -1,13 +1,13 @@
 //! Between the model's values and the API's messages.
 
-use std::time::Duration;
+use std::{fmt::Write, time::Duration};
 
 use prost_types::value::Kind;
 
 use crate::{
     model::{
-        Address, ChangeFeed, Damage, DeadlineSource, Error, Expiration, Item, PartitionKey, Reason, Result, Settings,
-        Timestamp, Ttl,
+        Address, ChangeFeed, Cursor, Damage, DeadlineSource, Error, Expiration, Item, PartitionKey, Reason, Result,
+        Settings, Timestamp, Ttl,
     },
     proto,
 };
@@ -92,7 +92,7 @@ pub fn item(item: Item) -> Result<proto::Item> {
         id: item.header.key.id().to_owned(),
         partition_key: Some(item.header.key.partition_key().into()),
         json: item.json()?,
-        etag: item.etag,
+        etag: item.etag.into(),
         update_time: Some(timestamp(item.header.update_time)),
         countdown_start_time: (item.header.countdown_start != item.header.update_time)
             .then(|| timestamp(item.header.countdown_start)),
@@ -107,10 +107,13 @@ pub fn damage(damage: Damage) -> Result<Option<proto::Damage>> {
 }
 
 pub fn expiration(expiration: Expiration) -> Result<proto::Expiration> {
+    // `to_string` would grow its buffer several times. Writing to a string cannot fail.
+    let mut cursor = String::with_capacity(Cursor::text_bytes(1));
+    let _ = write!(cursor, "{}", expiration.cursor);
     Ok(proto::Expiration {
         shard: expiration.shard.into(),
         sequence: expiration.sequence,
-        cursor: expiration.cursor.to_string(),
+        cursor,
         damaged: expiration.is_damaged,
         item: Some(item(expiration.item)?),
         record_time: Some(timestamp(expiration.record_time)),

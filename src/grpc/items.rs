@@ -139,7 +139,7 @@ pub fn bulk_write(
     let result = |(index, outcome): (u64, Result<Outcome>)| match outcome {
         Ok(outcome) => {
             let skipped = skip_reason(&outcome);
-            let (etag, deadline) = outcome.item.map(|item| (item.etag, item.deadline)).unwrap_or_default();
+            let (etag, deadline) = outcome.item.map(|item| (item.etag.into(), item.deadline)).unwrap_or_default();
             BulkResult { index, etag, expire_time: deadline.map(convert::timestamp), error: None, skipped }
         }
         Err(error) => BulkResult { index, error: Some(error.into()), ..BulkResult::default() },

@@ -2,16 +2,11 @@
 //!
 //! The text is never rebuilt from parsed values, so key order and every digit survive.
 
-use std::{borrow::Cow, fmt, sync::Arc};
+use std::{borrow::Cow, sync::Arc};
 
 use bytes::Bytes;
-use serde::{
-    Deserialize, Deserializer,
-    de::{MapAccess, Visitor},
-};
-use serde_json::value::RawValue;
 
-use super::json::{self, InvalidJson};
+use super::json::{self, Child, InvalidJson};
 use super::{
     Error, ItemKey, PartitionKey, PropertyPath, Reason, Result, Schema, Timestamp, Ttl, limits,
     path::SYSTEM_PROPERTIES, quote,
@@ -28,7 +23,7 @@ impl Body {
     }
 
     pub fn text(&self) -> Result<&str> {
-        std::str::from_utf8(&self.0).map_err(Error::damaged)
+        simdutf8::basic::from_utf8(&self.0).map_err(Error::damaged)
     }
 }
 
@@ -45,23 +40,26 @@ pub struct Document {
 
 impl Document {
     /// An object where the partition key should be is refused, since the path is then likely a mistake.
-    pub fn parse(json: &str, schema: &Arc<Schema>) -> Result<Self> {
-        Self::read(json, schema, PartitionKey::component)
+    pub fn parse<'a>(json: impl Into<Cow<'a, str>>, schema: &Arc<Schema>) -> Result<Self> {
+        Self::read(json.into(), schema, PartitionKey::component)
     }
 
     /// Takes such an object for a missing key, as Cosmos DB does. So a stored item may have one.
-    pub fn parse_leniently(json: &str, schema: &Arc<Schema>) -> Result<Self> {
-        Self::read(json, schema, |json| PartitionKey::component(if json.starts_with('{') { "{}" } else { json }))
+    pub fn parse_leniently<'a>(json: impl Into<Cow<'a, str>>, schema: &Arc<Schema>) -> Result<Self> {
+        Self::read(json.into(), schema, |json| PartitionKey::component(if json.starts_with('{') { "{}" } else { json }))
     }
 
-    fn read(json: &str, schema: &Arc<Schema>, read_component: fn(&str) -> Result<PartitionKey>) -> Result<Self> {
-        let Object(properties) = serde_json::from_str(json).map_err(|error| malformed(json, &error))?;
+    fn read(json: Cow<str>, schema: &Arc<Schema>, read_component: fn(&str) -> Result<PartitionKey>) -> Result<Self> {
+        if !json.trim_ascii_start().starts_with('{') {
+            json::check_syntax(&json).map_err(invalid)?;
+            return Err(Error::new(Reason::InvalidJson, "an item must be one JSON object"));
+        }
+        let properties = json::checked_children(&json).map_err(invalid)?;
 
-        let id = only(&properties, "id")?.and_then(|id| serde_json::from_str::<Text>(id).ok());
-        let Some(Text(id)) = id else {
+        let Some(id) = only(properties.iter().copied(), "id")?.and_then(json::unquote) else {
             return Err(Error::new(Reason::InvalidId, "an item needs an `id` property that is a string"));
         };
-        let ttl = only(&properties, "ttl")?.map(Ttl::from_json).transpose()?;
+        let ttl = only(properties.iter().copied(), "ttl")?.map(Ttl::from_json).transpose()?;
         // The id is checked alone first, so that one that is too long is not blamed on the partition key.
         ItemKey::new(&PartitionKey::Null, &id)?;
         let component = |path| value_at(&properties, path)?.map_or(Ok(PartitionKey::Missing), read_component);
@@ -72,11 +70,8 @@ impl Document {
         let key = ItemKey::new(&partition_key, &id)?;
         let expire_at = schema.expire_at_path.as_ref().map_or(Ok(None), |path| expire_at(&properties, path))?;
 
-        let body = if properties.iter().any(|(name, _)| SYSTEM_PROPERTIES.contains(&&*name.0)) {
-            compact(&without_system_properties(json)?)?
-        } else {
-            compact(json)?
-        };
+        let stripped = properties.iter().any(is_system).then(|| without_system_properties(&properties));
+        let body = compact(stripped.map_or(json, Cow::Owned))?;
         if body.len() > limits::ITEM_BYTES {
             let message =
                 format!("the item is {} bytes, over the limit of 2 MiB ({} bytes)", body.len(), limits::ITEM_BYTES);
@@ -86,39 +81,25 @@ impl Document {
     }
 }
 
-fn malformed(json: &str, error: &serde_json::Error) -> Error {
-    // Serde's message for a wrong type would repeat the whole value.
-    let message = if error.is_data() && !json.trim_start().starts_with('{') {
-        "an item must be one JSON object".to_owned()
-    } else {
-        format!("the item is not valid JSON: {error}")
-    };
-    Error::new(Reason::InvalidJson, message)
-}
-
-type Property<'a> = (Text<'a>, &'a RawValue);
-
 /// The value of a property that may be absent, but must not be repeated.
-fn only<'a>(properties: &[Property<'a>], wanted: &str) -> Result<Option<&'a str>> {
-    let mut values = properties.iter().filter(|(name, _)| name.0 == wanted);
-    let value = values.next();
-    if values.next().is_some() {
+fn only<'a>(properties: impl IntoIterator<Item = Child<'a>>, wanted: &str) -> Result<Option<&'a str>> {
+    let mut found = properties.into_iter().filter(|property| json::is_string(property.quoted_name, wanted));
+    let first = found.next();
+    if found.next().is_some() {
         let message = format!("the property {} is repeated; keep one", quote(wanted));
         return Err(Error::new(Reason::RepeatedProperty, message));
     }
-    Ok(value.map(|(_, value)| value.get()))
+    Ok(first.map(|property| property.value))
 }
 
-fn value_at<'a>(properties: &[Property<'a>], path: &PropertyPath) -> Result<Option<&'a str>> {
+fn value_at<'a>(properties: &[Child<'a>], path: &PropertyPath) -> Result<Option<&'a str>> {
     let Some((first, rest)) = path.names.split_first() else { return Ok(None) };
-    rest.iter().try_fold(only(properties, first)?, |value, name| match value.map(serde_json::from_str) {
-        Some(Ok(Object(inner))) => only(&inner, name),
-        _ => Ok(None),
-    })
+    let inner = |value: Option<&'a str>, name: &String| only(json::children(value.unwrap_or_default()), name);
+    rest.iter().try_fold(only(properties.iter().copied(), first)?, inner)
 }
 
 /// A part of a millisecond is rounded up, so that no item expires early.
-fn expire_at(properties: &[Property], path: &PropertyPath) -> Result<Option<Timestamp>> {
+fn expire_at(properties: &[Child], path: &PropertyPath) -> Result<Option<Timestamp>> {
     let Some(json) = value_at(properties, path)?.filter(|json| *json != "null") else { return Ok(None) };
     let refusal = |rule| {
         Error::new(Reason::InvalidExpireAt, format!("the deadline at {path} must be {rule}, not {}", quote(json)))
@@ -128,7 +109,7 @@ fn expire_at(properties: &[Property], path: &PropertyPath) -> Result<Option<Time
             return Err(refusal("in epoch seconds rather than milliseconds"));
         }
         Ok(seconds) => (seconds >= 0.0).then(|| (seconds * 1e6).round() as i64),
-        Err(_) => serde_json::from_str(json).ok().and_then(|Text(text)| {
+        Err(_) => json::unquote(json).and_then(|text| {
             let time = chrono::DateTime::parse_from_rfc3339(&text).ok()?;
             Some(time.timestamp_micros() + i64::from(time.timestamp_subsec_nanos() % 1000 > 0))
         }),
@@ -138,53 +119,34 @@ fn expire_at(properties: &[Property], path: &PropertyPath) -> Result<Option<Time
     Ok(Some(Timestamp((micros.max(0) + 999) / 1000).min(Timestamp::LAST_DATE)))
 }
 
-fn without_system_properties(json: &str) -> Result<String> {
-    let Object::<&RawValue>(properties) = serde_json::from_str(json).map_err(|error| malformed(json, &error))?;
-    let is_system =
-        |name: &RawValue| serde_json::from_str(name.get()).is_ok_and(|Text(name)| SYSTEM_PROPERTIES.contains(&&*name));
-    let mut kept = String::with_capacity(json.len());
-    for (name, value) in properties.into_iter().filter(|(name, _)| !is_system(name)) {
-        kept.extend([if kept.is_empty() { "{" } else { "," }, name.get(), ":", value.get()]);
-    }
-    Ok(kept + "}")
+fn is_system(property: &Child) -> bool {
+    SYSTEM_PROPERTIES.iter().any(|name| json::is_string(property.quoted_name, name))
 }
 
-fn compact(json: &str) -> Result<String> {
+fn without_system_properties(properties: &[Child]) -> String {
+    let mut kept = String::new();
+    for Child { quoted_name, value } in properties.iter().filter(|property| !is_system(property)) {
+        kept.extend([if kept.is_empty() { "{" } else { "," }, quoted_name, ":", value]);
+    }
+    kept + "}"
+}
+
+/// Text that is compact already, and owned, is not copied.
+fn compact(json: Cow<str>) -> Result<String> {
+    match json::compact_well_formed(&json).map_err(invalid)? {
+        Cow::Owned(compacted) => Ok(compacted),
+        Cow::Borrowed(_) => Ok(json.into_owned()),
+    }
+}
+
+fn invalid(error: InvalidJson) -> Error {
     let invalid = |why: &str| Error::new(Reason::InvalidJson, format!("the item is not valid JSON: {why}"));
-    json::compact_well_formed(json).map_err(|error| match error {
+    match error {
         InvalidJson::Malformed(why) => invalid(&why),
         InvalidJson::LoneSurrogate => invalid("a \\u escape is half of a surrogate pair"),
         InvalidJson::TooDeep => {
             Error::new(Reason::ItemTooDeep, format!("the item is nested more than {} levels deep", json::MAX_DEPTH))
         }
-    })
-}
-
-/// A JSON string, borrowed unless it has escapes.
-#[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
-/// An object's properties in order, repeats included, with their values unparsed.
-struct Object<'a, Name = Text<'a>>(Vec<(Name, &'a RawValue)>);
-
-impl<'a, Name: Deserialize<'a>> Deserialize<'a> for Object<'a, Name> {
-    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::with_capacity(32)))
-    }
-}
-
-impl<'a, Name: Deserialize<'a>> Visitor<'a> for Object<'a, Name> {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(property) = map.next_entry()? {
-            self.0.push(property);
-        }
-        Ok(self)
     }
 }
 
@@ -204,6 +166,13 @@ mod tests {
             parse(json, "/id").unwrap().body.text().unwrap(),
             r#"{"z\u0041":[1.0,1E5,9007199254740993],"id":"a \" bc","in":{"_ts":2}}"#
         );
+    }
+
+    #[test]
+    fn an_integer_may_have_any_number_of_digits() {
+        let json = format!(r#"{{"n":{},"id":"a","ttl":5}}"#, "7".repeat(5000));
+        let document = parse(&json, "/id").unwrap();
+        assert_eq!((document.body.text().unwrap(), document.key.id(), document.ttl), (&*json, "a", Ttl::new(5).ok()));
     }
 
     #[test]

@@ -4,12 +4,40 @@
 //! a backup. Both begin an epoch with a random id, and every name given out carries the id of the
 //! epoch in which its number was drawn.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
 
 /// Counts a shard's writes. No two versions of any of its items share one.
 pub type Revision = u64;
 /// An expiration's number in its shard's log, from 1.
 pub type Sequence = u64;
+
+/// Names one version of an item, or of a container's settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Etag {
+    epoch: u64,
+    revision: Revision,
+}
+
+impl Etag {
+    /// Its text is no longer than this.
+    pub const BYTES: usize = 37;
+}
+
+impl fmt::Display for Etag {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:016x}.{}", self.epoch, self.revision)
+    }
+}
+
+/// Unlike `to_string`, it allocates only once.
+impl From<Etag> for String {
+    fn from(etag: Etag) -> Self {
+        let mut text = Self::with_capacity(Etag::BYTES);
+        // Writing to a string cannot fail.
+        let _ = write!(text, "{etag}");
+        text
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Epoch {
@@ -38,11 +66,8 @@ impl Epochs {
         self.later.push(Epoch { id, revision, sequence });
     }
 
-    pub fn etag(&self, revision: Revision) -> String {
-        let (mut etag, epoch) = (String::with_capacity(32), self.last_where(|epoch| epoch.revision < revision));
-        // Writing to a string cannot fail.
-        let _ = write!(etag, "{epoch:016x}.{revision}");
-        etag
+    pub fn etag(&self, revision: Revision) -> Etag {
+        Etag { epoch: self.last_where(|epoch| epoch.revision < revision), revision }
     }
 
     /// The id of the epoch in which a sequence number was drawn.

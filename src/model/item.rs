@@ -3,7 +3,7 @@
 use std::{fmt::Write, time::Duration};
 
 use super::{
-    Body, ContainerRid, Cursor, Document, Index, ItemKey, Position, Result, Revision, Sequence, Timestamp, Ttl,
+    Body, ContainerRid, Cursor, Document, Etag, Index, ItemKey, Position, Result, Revision, Sequence, Timestamp, Ttl,
 };
 
 /// All that is stored of an item but its body, and all that the rules need.
@@ -143,7 +143,7 @@ pub struct Item {
     pub header: Header,
     /// Empty where only the key is wanted.
     pub body: Body,
-    pub etag: String,
+    pub etag: Etag,
     pub deadline: Option<Timestamp>,
     /// `None` in an expiration.
     pub source: Option<DeadlineSource>,
@@ -155,10 +155,10 @@ impl Item {
         let Some(properties) = self.body.text()?.strip_suffix('}') else {
             return Ok(String::new());
         };
-        let mut json = String::with_capacity(properties.len() + self.etag.len() + 40);
-        json.extend([properties, r#","_etag":""#, &self.etag, r#"","_ts":"#]);
+        let mut json = String::with_capacity(properties.len() + Etag::BYTES + 40);
+        json += properties;
         // Writing to a string cannot fail.
-        let _ = write!(json, "{}}}", self.header.update_time.epoch_seconds());
+        let _ = write!(json, r#","_etag":"{}","_ts":{}}}"#, self.etag, self.header.update_time.epoch_seconds());
         Ok(json)
     }
 

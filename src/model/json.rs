@@ -10,6 +10,7 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
+use jiter::Jiter;
 use serde_json::value::RawValue;
 
 use super::limits;
@@ -33,16 +34,40 @@ pub enum InvalidJson {
 
 /// Checks untrusted text, and returns it without the white space between its tokens.
 pub fn compact(text: &str) -> Result<String, InvalidJson> {
-    serde_json::from_str::<&RawValue>(text).map_err(|error| InvalidJson::Malformed(error.to_string()))?;
-    compact_well_formed(text)
+    check_syntax(text)?;
+    compact_well_formed(text).map(Cow::into_owned)
+}
+
+pub(super) fn check_syntax(text: &str) -> Result<(), InvalidJson> {
+    serde_json::from_str::<&RawValue>(text).map(drop).map_err(|error| InvalidJson::Malformed(error.to_string()))
+}
+
+/// Checks the syntax of untrusted text, and returns its [`children`].
+pub(super) fn checked_children(text: &str) -> Result<Vec<Child<'_>>, InvalidJson> {
+    // jiter takes half of serde's time, but refuses some well-formed text, such as an integer of 5,000 digits.
+    let walk = || {
+        let (mut jiter, mut members, mut start) = (Jiter::new(text.as_bytes()), Vec::with_capacity(32), 0);
+        let mut has_next = jiter.next_object_bytes().ok()?.is_some();
+        while has_next {
+            let value_start = jiter.current_index();
+            jiter.next_skip().ok()?;
+            let (name, value) = (text.get(start..value_start)?, text.get(value_start..jiter.current_index())?);
+            let quoted_name = name.trim_matches(|character| character != '"');
+            members.push(Child { quoted_name, value: value.trim_ascii_start() });
+            start = jiter.current_index();
+            has_next = jiter.next_key_bytes().ok()?.is_some();
+        }
+        jiter.finish().ok().map(|()| members)
+    };
+    walk().map_or_else(|| check_syntax(text).map(|()| children(text).collect()), Ok)
 }
 
 /// Like [`compact`], for text whose syntax the caller has checked. It still checks the depth, and
 /// that each `\u` escape is a whole character, because the parser checks neither in a value that it
 /// skips.
-pub(super) fn compact_well_formed(text: &str) -> Result<String, InvalidJson> {
+pub(super) fn compact_well_formed(text: &str) -> Result<Cow<'_, str>, InvalidJson> {
     if is_plainly_compact(text.as_bytes()) {
-        return Ok(text.to_owned());
+        return Ok(Cow::Borrowed(text));
     }
     let mut output = String::with_capacity(text.len());
     let (mut copied, mut offset, mut depth) = (0, 0, 0_usize);
@@ -70,7 +95,7 @@ pub(super) fn compact_well_formed(text: &str) -> Result<String, InvalidJson> {
         }
     }
     output.push_str(&text[copied..]);
-    Ok(output)
+    Ok(Cow::Owned(output))
 }
 
 /// True only of well-formed text that compacting would neither change nor refuse, as most items are. It does not
@@ -125,7 +150,11 @@ pub fn quote(string: &str) -> String {
 /// The string that a JSON text stands for, if it is one.
 pub fn unquote(json: &str) -> Option<Cow<'_, str>> {
     let inner = json.strip_prefix('"')?.strip_suffix('"')?;
-    if inner.contains('\\') { serde_json::from_str(json).ok().map(Cow::Owned) } else { Some(Cow::Borrowed(inner)) }
+    if memchr::memchr(b'\\', inner.as_bytes()).is_some() {
+        serde_json::from_str(json).ok().map(Cow::Owned)
+    } else {
+        Some(Cow::Borrowed(inner))
+    }
 }
 
 /// Whether a JSON text stands for this string. Most that do not are told by their first byte.

@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use bytes::BufMut;
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
 
@@ -107,29 +106,28 @@ impl PartitionKey {
 
     /// The bytes that every [`ItemKey`] of this partition starts with, and no other does.
     pub fn prefix(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
+        let mut bytes = KeyBytes::new();
         self.encode(&mut bytes);
-        bytes
+        bytes.into_vec()
     }
 
-    fn encode(&self, bytes: &mut Vec<u8>) {
+    fn encode(&self, bytes: &mut KeyBytes) {
         match self {
-            Self::Null => bytes.put_u8(NULL),
-            Self::Missing => bytes.put_u8(MISSING),
-            Self::Bool(value) => bytes.put_u8(if *value { TRUE } else { FALSE }),
+            Self::Null => bytes.push(NULL),
+            Self::Missing => bytes.push(MISSING),
+            Self::Bool(value) => bytes.push(if *value { TRUE } else { FALSE }),
             Self::Number(number) => {
-                bytes.put_u8(NUMBER);
-                bytes.put_f64(*number);
+                bytes.push(NUMBER);
+                bytes.extend_from_slice(&number.to_be_bytes());
             }
             Self::String(text) => {
-                bytes.reserve(3 + text.len());
-                bytes.put_u8(STRING);
-                bytes.put_u16(text.len() as u16);
-                bytes.put_slice(text.as_bytes());
+                bytes.push(STRING);
+                bytes.extend_from_slice(&(text.len() as u16).to_be_bytes());
+                bytes.extend_from_slice(text.as_bytes());
             }
             Self::List(components) => {
                 for component in components {
-                    bytes.put_u8(COMPONENT);
+                    bytes.push(COMPONENT);
                     component.encode(bytes);
                 }
             }
@@ -171,12 +169,12 @@ pub(super) fn first_component(key: &[u8]) -> &[u8] {
 }
 
 /// A key is cloned often, and one of up to this length, such as a UUID's, is cloned without allocating.
-const INLINE_KEY_BYTES: usize = 40;
+type KeyBytes = SmallVec<[u8; 40]>;
 
 /// An item's identity in its container: its partition's prefix, then its id. The id is left out
 /// if it equals the partition key, as it does in every container with the default path.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ItemKey(SmallVec<[u8; INLINE_KEY_BYTES]>);
+pub struct ItemKey(KeyBytes);
 
 impl Clone for ItemKey {
     /// The derived one would copy a byte at a time.
@@ -192,13 +190,13 @@ impl ItemKey {
             let message = format!("an id must be 1 to {limit} bytes without / or \\, not {shown}");
             return Err(Error::new(Reason::InvalidId, message));
         }
-        let mut bytes = partition_key.prefix();
+        let mut bytes = KeyBytes::new();
+        partition_key.encode(&mut bytes);
         bytes.extend(matches!(partition_key, PartitionKey::List(_)).then_some(END));
         if !matches!(partition_key, PartitionKey::String(text) if text == id) {
-            bytes.reserve_exact(id.len());
-            bytes.put_slice(id.as_bytes());
+            bytes.extend_from_slice(id.as_bytes());
         }
-        Ok(Self::from_bytes(&bytes))
+        Ok(Self(bytes))
     }
 
     /// Takes back what [`Self::as_bytes`] gave. Other bytes make a key that no item has.

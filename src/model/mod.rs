@@ -35,7 +35,7 @@ mod ttl;
 pub use budget::{Budget, RequestUnits, Throughput};
 pub use cursor::{AckId, Cursor, Start};
 pub use document::{Body, Document};
-pub use epoch::{Epoch, Epochs, Revision, Sequence};
+pub use epoch::{Epoch, Epochs, Etag, Revision, Sequence};
 pub use error::{Error, Result, quote};
 pub use feed::{Cause, Change, ChangeFeed, ChangeLog, Feed, FeedEntry, Version};
 pub use item::{Damage, DeadlineSource, Event, Expiration, Header, Item};

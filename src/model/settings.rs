@@ -92,7 +92,7 @@ impl Settings {
     }
 
     pub fn etag(&self) -> String {
-        self.epochs.etag(self.revision)
+        self.epochs.etag(self.revision).into()
     }
 
     pub fn check_etag(&self, etag: Option<&str>) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Why a query is refused.
 
 use super::limits::{MAX_MEMORY_BYTES, MAX_PAGE_BYTES, MAX_TEXT_BYTES};
-use crate::model::Reason;
+use crate::model::{Error, Reason};
 
 /// How much of the client's own text an error repeats.
 const MAX_SHOWN_CHARACTERS: usize = 60;
@@ -83,4 +83,10 @@ fn line_and_column(text: &str, offset: usize) -> (usize, usize) {
     let line = before.matches('\n').count() + 1;
     let in_line = before.chars().rev().take_while(|last| *last != '\n');
     (line, in_line.count() + 1)
+}
+
+impl From<QueryError> for Error {
+    fn from(error: QueryError) -> Self {
+        Self::new(error.reason(), error.to_string())
+    }
 }

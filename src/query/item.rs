@@ -110,8 +110,10 @@ impl<'a> ItemView<'a> {
         match name {
             "id" => Some(json::quote(header.key.id()).into()),
             "_ts" => integer(header.update_time.epoch_seconds()),
-            "_etag" if self.container.is_some() => Some(json::quote(&json::quote(&item.item().etag)).into()),
-            "_etag" => Some(json::quote(&item.item().etag).into()),
+            "_etag" if self.container.is_some() => {
+                Some(json::quote(&json::quote(&String::from(item.item().etag))).into())
+            }
+            "_etag" => Some(json::quote(&String::from(item.item().etag)).into()),
             "ttl" => integer(header.ttl?.seconds().into()),
             _ => None,
         }

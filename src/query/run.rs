@@ -7,8 +7,10 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use super::budget::Budget;
+use super::constraint::Analysis;
 use super::item::{ItemView, Stored};
 use super::page::{Page, Pager};
+use super::prefilter::Prefilter;
 use super::scope::{Constants, Scope};
 use super::sequel::Sequel;
 use super::stage::{Flow, Stage};
@@ -26,6 +28,7 @@ pub struct Run {
     pager: Pager,
     /// The rest of the scan would change nothing, as when a subquery has reached its limit.
     has_all_rows: bool,
+    prefilter: Option<Prefilter>,
 }
 
 impl Query {
@@ -37,7 +40,7 @@ impl Query {
         if !stages.is_empty() || self.statement.sorts() || self.statement.grouping.is_some() {
             stages.push(Stage::last(&self.statement, &pager)?);
         }
-        Ok(Run { query: self, stages, pager, has_all_rows: false })
+        Ok(Run { query: self, stages, pager, has_all_rows: false, prefilter: None })
     }
 }
 
@@ -126,12 +129,27 @@ impl Run {
         self.query.reads_body()
     }
 
+    /// For a scan in which few items are expected to match.
+    pub fn begin_prefilter(&mut self) {
+        let budget = Budget::default();
+        let scope = Scope::new(constants(&self.query, &self.pager), &budget, &[], None);
+        let constraints = Analysis::of(self.query.scanning_statement(), scope).constraints;
+        self.prefilter = Prefilter::of(&constraints).filter(|_| self.reads_body());
+    }
+
+    fn rules_out(&self, item: Stored<'_>) -> bool {
+        self.prefilter.as_ref().is_some_and(|prefilter| !prefilter.passes(&item.parts().1.0))
+    }
+
     /// Takes the next live item of the scan. Its body may be empty unless [`Self::reads_body`].
     /// `rank` orders it among its ties. `Break` means that the page needs no more.
     pub fn push_item(&mut self, item: Stored<'_>, rank: &[u8]) -> model::Result<ControlFlow<()>> {
+        // A query that streams must still move its position past the item.
+        if !self.streams() && self.rules_out(item) {
+            return Ok(Continue(()));
+        }
         let view = ItemView::of_item(item, self.reads_body(), self.query.container)?;
-        self.push_view(item.parts().0.key.as_bytes(), rank, &view)
-            .map_err(|error| Error::new(error.reason(), error.to_string()))
+        self.push_view(item.parts().0.key.as_bytes(), rank, &view).map_err(Error::from)
     }
 
     /// Takes the place of the whole scan, where the plan is [`super::Access::Counters`].
@@ -142,6 +160,9 @@ impl Run {
 
     /// For a query that streams: whether pushing this item would give a row. `None` if that might fail.
     pub fn has_rows_of(&self, item: Stored<'_>) -> Option<bool> {
+        if self.rules_out(item) {
+            return Some(false);
+        }
         let (view, budget) =
             (ItemView::of_item(item, self.reads_body(), self.query.container).ok()?, Budget::default());
         let scope =

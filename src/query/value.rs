@@ -58,11 +58,17 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn array(budget: &'a Budget) -> Self {
-        Self { json: "[".to_owned(), closing: ']', budget }
+        Self::new('[', ']', budget)
     }
 
     pub fn object(budget: &'a Budget) -> Self {
-        Self { json: "{".to_owned(), closing: '}', budget }
+        Self::new('{', '}', budget)
+    }
+
+    fn new(opening: char, closing: char, budget: &'a Budget) -> Self {
+        let mut json = String::with_capacity(64);
+        json.push(opening);
+        Self { json, closing, budget }
     }
 
     pub fn push(&mut self, element: &str) -> Result<(), QueryError> {

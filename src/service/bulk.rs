@@ -16,7 +16,7 @@ use crate::{
     access::Role,
     model::{Error, Outcome, Reason, RequestUnits, Result, limits},
     quota::{Holder, Permit},
-    store::{PendingWrite, Ticket},
+    store::{PendingWrites, Ticket},
 };
 
 /// Enough for the actor to find its next step waiting when it finishes one.
@@ -145,12 +145,12 @@ impl Bulk {
 }
 
 /// `pending` has a write for each of `checks` that passed.
-async fn reply(first_index: u64, checks: Vec<Result<()>>, pending: Vec<PendingWrite>) -> BulkReply {
+async fn reply(first_index: u64, checks: Vec<Result<()>>, pending: PendingWrites) -> BulkReply {
     let (mut pending, mut outcomes, mut charge) =
-        (pending.into_iter(), Vec::with_capacity(checks.len()), RequestUnits(0.0));
+        (pending.outcomes().await, Vec::with_capacity(checks.len()), RequestUnits(0.0));
     for check in checks {
         let outcome = match check.map(|()| pending.next()) {
-            Ok(Some(write)) => write.outcome().await,
+            Ok(Some(outcome)) => outcome,
             Ok(None) => break,
             Err(error) => {
                 outcomes.push(Err(error));

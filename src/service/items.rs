@@ -143,7 +143,7 @@ impl Reader {
 impl Writer {
     pub async fn write(&self, request: WriteRequest) -> Result<Outcome> {
         let Self { call, name } = self;
-        let (request, known) = (Arc::new(request), call.store.known_schema(name).await?);
+        let known = call.store.known_schema(name).await?;
         match self.write_by(&known, &request).await {
             // Another node may have recreated the container with another schema.
             Err(error)
@@ -191,7 +191,7 @@ impl Writer {
         Ok(outcomes.into_iter().map(|outcome| self.readable(outcome)).collect())
     }
 
-    async fn write_by(&self, schema: &Arc<Schema>, request: &Arc<WriteRequest>) -> Result<Outcome> {
+    async fn write_by(&self, schema: &Arc<Schema>, request: &WriteRequest) -> Result<Outcome> {
         let Self { call, name } = self;
         let (parsed, caller, by) = (request.clone(), call.caller.clone(), schema.clone());
         let operation = call.parse(name, request.has_sql(), move || parsed.prepare(&caller, &by)).await??;

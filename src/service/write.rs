@@ -13,6 +13,7 @@ use crate::{
 };
 
 /// The first three hold an item's JSON.
+#[derive(Clone)]
 pub enum Write {
     Create(String),
     Replace(String),
@@ -24,6 +25,7 @@ pub enum Write {
     Patch(Address, Vec<PatchOperation>),
 }
 
+#[derive(Clone)]
 pub struct WriteRequest {
     pub write: Write,
     /// SQL, or empty for none.
@@ -35,6 +37,7 @@ pub struct WriteRequest {
 }
 
 /// What a Cosmos DB client says of a write beside the item. The item must agree with it.
+#[derive(Clone)]
 pub struct Addressed {
     pub rid: ContainerRid,
     pub partition: Option<PartitionKey>,
@@ -64,20 +67,20 @@ impl WriteRequest {
 
     /// The caller has the role `write`. What shows stored values needs `read` too, and that includes a
     /// condition, and a move: moved to `/ttl`, any value would show in the reply.
-    pub(super) fn prepare(&self, caller: &Caller, schema: &Arc<Schema>) -> Result<Operation> {
+    pub(super) fn prepare(self, caller: &Caller, schema: &Arc<Schema>) -> Result<Operation> {
         let parse = if self.addressed.is_some() { Document::parse_leniently } else { Document::parse };
-        let action = match &self.write {
+        let action = match self.write {
             Write::Create(json) => Action::Create(parse(json, schema)?),
             Write::Replace(json) => Action::Replace(parse(json, schema)?),
             Write::Upsert(json) => Action::Upsert(parse(json, schema)?),
-            Write::Get(address) => caller.require(Role::Read).map(|()| Action::Get(address.clone()))?,
-            Write::Delete(address) => Action::Delete(address.clone()),
-            Write::Touch(address, ttl) => Action::Touch(address.clone(), *ttl),
+            Write::Get(address) => caller.require(Role::Read).map(|()| Action::Get(address))?,
+            Write::Delete(address) => Action::Delete(address),
+            Write::Touch(address, ttl) => Action::Touch(address, ttl),
             Write::Patch(address, operations) => {
                 if operations.iter().any(|operation| matches!(operation, PatchOperation::Move { .. })) {
                     caller.require(Role::Read)?;
                 }
-                Action::Patch(address.clone(), Patch::new(operations.clone())?)
+                Action::Patch(address, Patch::new(operations)?)
             }
         };
         if self.options.return_item || !self.condition.is_empty() {
@@ -92,7 +95,7 @@ impl WriteRequest {
                     .showing(self.addressed.as_ref().map(|addressed| addressed.rid)),
             )),
         };
-        let operation = Operation { action, condition, options: self.options.clone() };
+        let operation = Operation { action, condition, options: self.options };
         self.addressed.iter().try_for_each(|addressed| addressed.check(operation.key()))?;
         Ok(operation)
     }

@@ -112,7 +112,7 @@ impl Driver {
                 guarantee.broken(format!("container {index} holds {keys:?}: {found:?}, not {expected:?}"));
             }
             for (entry, item) in pairs().filter(|(entry, _)| entry.etag.is_none()) {
-                self.learn_etag(index, entry, &item.etag);
+                self.learn_etag(index, entry, &item.etag.to_string());
             }
         }
     }

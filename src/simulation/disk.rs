@@ -12,7 +12,7 @@ use crate::{
         embedded::{
             Embedded,
             disk::tests::crashing::CrashingEngine,
-            engine::{Engine, View, Write},
+            engine::{Engine, Meanwhile, View, Write},
             layout::{PREFIX_BYTES, STATE, Table},
             memory::Map,
         },
@@ -128,6 +128,20 @@ impl Engine for Disk {
         }
         state.poisoned = state.failed.is_some();
         if state.poisoned { Err(Error::uncertain("the sync failed")) } else { Ok(()) }
+    }
+
+    fn commit_overlapping(&self, writes: Vec<Write>, meanwhile: Meanwhile) -> Result<()> {
+        let outcome = self.commit(writes);
+        let (failed, written) = {
+            let state = self.state();
+            (state.failed, state.written.clone())
+        };
+        match failed {
+            None => meanwhile(self.view()),
+            Some(Failure::Unsynced | Failure::Applied) => meanwhile(Arc::new(written)),
+            Some(Failure::Refused) => {}
+        }
+        outcome
     }
 
     fn has_failed(&self) -> bool {

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     model::{ChangeFeed, Error, Kind, Reason, ShardName, Subscription, Timestamp},
     storage::Lane,
-    store::{Step, Store},
+    store::{Overlap, Step, Store},
 };
 
 /// Each has a model. They are containers of one shard, or the first few are the shards of one container.
@@ -246,7 +246,20 @@ impl Driver {
             }
             return false;
         };
-        self.report.count("steps", 1);
+        let owed = self.owed_turns(calm);
+        let mut next = self.finish_step(step, owed, unruly);
+        while let Some(step) = next {
+            self.report.count("steps decided during a commit", 1);
+            self.begin_step();
+            // What the last commit's answers have set off came too late for this step, so it owes nothing.
+            next = self.finish_step(step, [false; CONTAINERS], unruly);
+        }
+        true
+    }
+
+    /// The containers that the step which has just decided must serve.
+    fn owed_turns(&mut self, calm: bool) -> [bool; CONTAINERS] {
+        let time = self.clock.now;
         let due = |model: &Model| calm && model.is_serverless() && model.expired(time).next().is_some();
         let mut owed = self.models.each_ref().map(|model| model.as_ref().is_some_and(due));
         for call in self.tasks.calls().filter(|call| !call.request.is_read() && !call.request.is_long_poll()) {
@@ -258,6 +271,13 @@ impl Driver {
         if sharded > 1 && (is_gathering || self.abandoned.contains(&true)) {
             owed = [false; CONTAINERS];
         }
+        owed
+    }
+
+    /// Commits a step that has just decided, and judges it. Returns the next one, if that decided meanwhile.
+    fn finish_step<'a>(&mut self, step: Step<'a>, mut owed: [bool; CONTAINERS], unruly: bool) -> Option<Step<'a>> {
+        let time = self.clock.now;
+        self.report.count("steps", 1);
         let writes: usize = self.tasks.calls().map(|call| edits(&call.request).len()).sum();
         self.served = [false; CONTAINERS];
         self.trace(|| "a step decides".to_owned());
@@ -270,14 +290,15 @@ impl Driver {
         if trouble && self.dice.one_in(4) {
             drop(step);
             self.restart(false);
-            return true;
+            return None;
         }
         let stops = unruly && !trouble && self.dice.one_in(self.profile.trouble_odds * 2);
         if stops {
             self.report.count("stops in the middle of a step", 1);
-            store.abandon();
+            self.store.abandon();
         }
-        let failure = self.commit(step, trouble);
+        let overlap = if unruly && !stops && self.dice.one_in(3) { Overlap::Always } else { Overlap::Never };
+        let (failure, next) = self.commit(step, trouble, overlap);
         if failure == Some(Failure::Applied) {
             self.limbo = Some((time, self.dating, self.started, Vec::new()));
         }
@@ -291,7 +312,7 @@ impl Driver {
         self.disk.state().failed = None;
         if stops {
             self.restart(true);
-            return true;
+            return None;
         }
 
         // A barrier, a long poll or a filter may have used a container's turn, and answers nobody.
@@ -306,7 +327,7 @@ impl Driver {
         let kept_waiting = (0..CONTAINERS)
             .find(|index| owed[*index] && !self.served[*index] && !self.abandoned[*index] && failure.is_none());
         check!(Isolated, kept_waiting.is_none(), "a step at {time} did nothing for container {kept_waiting:?}");
-        true
+        next
     }
 
     /// Does what the server does in the background, and says whether there was any of that.
@@ -333,7 +354,7 @@ impl Driver {
         (self.dating, self.started) = (self.clock.probation(), self.clock.started);
     }
 
-    fn commit(&mut self, step: Step, trouble: bool) -> Option<Failure> {
+    fn commit<'a>(&mut self, step: Step<'a>, trouble: bool, overlap: Overlap) -> (Option<Failure>, Option<Step<'a>>) {
         // With no answer to go by, the model cannot tell what was throttled or pulled, or only waited for a filter.
         let has_filter: [bool; CONTAINERS] = std::array::from_fn(|container| self.has_filter(container));
         let foreseeable = |call: &mut Call| {
@@ -345,7 +366,7 @@ impl Driver {
             true => Failure::Applied,
             false => self.dice.pick(&[Failure::Refused, Failure::Refused, Failure::Unsynced]),
         });
-        step.commit();
+        let next = step.commit_and_decide(overlap);
         self.disk.state().planned = None;
         let failure = self.disk.state().failed;
         self.trace(|| format!("the step commits, with the failure {failure:?}"));
@@ -354,7 +375,7 @@ impl Driver {
             let applied = failure == Failure::Applied;
             self.report.count(if applied { "commits that failed but were applied" } else { "commits that failed" }, 1);
         }
-        failure
+        (failure, next)
     }
 
     /// Follows what a step did of its own accord, and returns how many events it recorded.

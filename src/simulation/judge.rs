@@ -87,8 +87,9 @@ impl Driver {
             Ok(Answer::Page(items, ..)) => items.iter().collect(),
             _ => return,
         };
-        let back =
-            items.iter().find(|item| self.models.iter().flatten().any(|model| model.lapsed.contains(&item.etag)));
+        let back = items
+            .iter()
+            .find(|item| self.models.iter().flatten().any(|model| model.lapsed.contains(&item.etag.to_string())));
         check!(Final, back.is_none(), "{back:?} had expired, and is back");
     }
 
@@ -154,7 +155,7 @@ impl Driver {
                 let same = |((edit, entry), item): ((&Edit, &Option<Entry>), &Option<Item>)| match (entry, item) {
                     (Some(entry), Some(item)) => {
                         if !matches!(edit.verb, Verb::Get) && !edit.options.keep_etag {
-                            self.learn_etag(call.container, entry, &item.etag);
+                            self.learn_etag(call.container, entry, &item.etag.to_string());
                         }
                         entry.is(item, !matches!(edit.verb, Verb::Touch(_)) || edit.options.return_item)
                     }

@@ -173,6 +173,7 @@ fn guarantees_hold() {
         "power cuts",
         "queries through an index",
         "reads that waited for a commit",
+        "steps decided during a commit",
         "stops in the middle of a step",
     ] {
         let reached = counts.get(what).is_some_and(|count| *count > 0);
@@ -198,10 +199,10 @@ fn a_seed_repeats_itself() {
     assert_ne!(passes(7, false).digest, passes(8, false).digest);
 }
 
-/// A fault may break several guarantees, and a run ends at the first, so a few seeds are tried.
+/// A fault may break several guarantees, and a run ends at the first, so seeds are tried until one names it.
 fn catches(guarantee: Guarantee, fault: Fault) {
     let mut others = Vec::new();
-    for seed in 0..20 {
+    for seed in 0..200 {
         match run(seed, Disk::new(Some(fault)), false) {
             Err(violation) if violation.guarantee == Some(guarantee) => return println!("{}", violation.message),
             other => others.push(other.err()),

@@ -54,7 +54,7 @@ impl Entry {
             && item.body.0 == body.as_bytes()
             && item.header.update_time.0 == self.written
             && item.deadline.map_or(NEVER, |deadline| deadline.0) == self.deadline
-            && self.etag.as_ref().is_none_or(|etag| *etag == item.etag)
+            && self.etag.as_ref().is_none_or(|etag| *etag == item.etag.to_string())
     }
 }
 

@@ -194,7 +194,7 @@ impl Edit {
     }
 
     fn operation(self, schema: &Arc<Schema>) -> Result<Operation> {
-        let document = |value| Document::parse(&self.key.json(value), schema);
+        let document = |value| Document::parse(self.key.json(value), schema);
         let action = match self.verb {
             Verb::Create(value) => Action::Create(document(value)?),
             Verb::Replace(value) => Action::Replace(document(value)?),

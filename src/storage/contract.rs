@@ -20,7 +20,7 @@ pub trait Storage: Send + Sync {
         self.snapshot()
     }
 
-    /// A snapshot whose point reads never wait. One that the caches cannot answer, or that is large,
+    /// A snapshot whose point reads, and reads of events, never wait. One that the caches cannot answer, or that is large,
     /// fails with `Error::slow_path`.
     fn cached_snapshot(&self) -> Option<Box<dyn Snapshot>> {
         None
@@ -142,6 +142,11 @@ pub enum Direction {
 
 /// An unchanging view. Its methods take a shard that came from the same view.
 pub trait Snapshot: Send {
+    /// The same view for other threads, if reading it needs no connection.
+    fn share(&self) -> Option<Box<dyn Snapshot + Sync>> {
+        None
+    }
+
     fn shard(&self, name: &ShardName) -> Result<Option<Arc<Shard>>>;
 
     /// All the shards of one container, in order. This and `all_shards` may move the view to a later moment, so
@@ -238,6 +243,17 @@ pub trait Transaction: Snapshot {
     /// Applies all the changes atomically, and returns once they are durable. After an error of
     /// the kind `Uncertain` they may have been applied; after any other, they were not.
     fn commit(self: Box<Self>, changes: Vec<Changes>) -> Result<()>;
+
+    /// The same. While it waits for the disk, it may call `meanwhile` with a transaction that shows the changes
+    /// already. That one may be committed only after this has succeeded. If this fails instead, storage accepts
+    /// no more writes.
+    fn commit_overlapping(
+        self: Box<Self>,
+        changes: Vec<Changes>,
+        _meanwhile: &mut dyn FnMut(Box<dyn Transaction>),
+    ) -> Result<()> {
+        self.commit(changes)
+    }
 }
 
 pub enum Lock {

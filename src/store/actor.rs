@@ -3,6 +3,9 @@
 //! The actor holds no state of its own. Each turn starts from the shard that storage supplies under
 //! its lock, so a failed commit leaves nothing to undo, and other nodes may take turns too.
 //!
+//! Under a heavy load it decides the next step while it waits for the disk, from the state that the commit will
+//! leave. That step is committed only after this one, so nothing that rests on either is shown before it is durable.
+//!
 //! Steps run in two lanes. Every shard starts in the fast one, where a step is short. A turn that
 //! meets long work there, such as a patch of a large item or a walk over many tombstones, is dropped
 //! and run again in the slow lane, which has threads of its own. So it holds up no other shard.
@@ -17,14 +20,14 @@ use tokio::sync::watch;
 
 use super::{
     chores::Chores,
-    command::Answer,
+    command::{Answer, Command},
     local::Locals,
     mailbox::{Mailbox, Postponed, Work},
     time::Time,
     turn::{self, Context, Decision, Share},
 };
 use crate::{
-    model::{Error, Result, Timestamp},
+    model::{Error, Result, Shard, Timestamp},
     storage::{Changes, Effect, Lane, Lock, Storage, Transaction},
 };
 
@@ -89,7 +92,10 @@ impl Actor {
     /// Makes steps until the mailbox is closed.
     pub fn run(&self, lane: Lane) {
         while self.mailbox.wait(lane, &self.time) {
-            self.decide(lane).into_iter().for_each(Step::commit);
+            let mut next = self.decide(lane);
+            while let Some(step) = next {
+                next = step.commit_and_decide(if lane == Lane::Fast { Overlap::UnderLoad } else { Overlap::Never });
+            }
         }
     }
 
@@ -105,12 +111,16 @@ impl Actor {
 
     /// `None` if no shard is ready.
     pub fn decide(&self, lane: Lane) -> Option<Step<'_>> {
+        self.decide_in(lane, || self.storage.begin(lane))
+    }
+
+    fn decide_in(&self, lane: Lane, begin: impl FnOnce() -> Result<Box<dyn Transaction>>) -> Option<Step<'_>> {
         let traits = self.storage.traits();
         let most = if lane == Lane::Fast { traits.shards_per_transaction } else { 1 };
         let leads = traits.shared && most > 1;
         let (mut works, is_gathered) = self.mailbox.take(lane, self.time.now(), most, leads);
         let is_leader = works.first().map(|first| leads && first.is_light())?;
-        let mut transaction = self.storage.begin(lane);
+        let mut transaction = begin();
         if is_leader {
             transaction = transaction.and_then(|mut open| self.lead(&mut *open, &mut works, most).map(|()| open));
         }
@@ -223,28 +233,76 @@ impl Actor {
     }
 }
 
+/// When a step decides the next one while it waits for the disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Overlap {
+    Never,
+    /// When enough commands are waiting to fill half a step. With fewer, the next step does better to gather more
+    /// during the sync.
+    UnderLoad,
+    #[cfg(test)]
+    Always,
+}
+
+/// What is left to do for one shard once its changes are committed.
+struct Decided {
+    /// Its index among the step's works.
+    index: usize,
+    shard: Arc<Shard>,
+    effect: Effect,
+    /// Those of its expirations.
+    deadlines: Vec<Timestamp>,
+    answered: Vec<(Command, Result<Answer>)>,
+}
+
+impl Decided {
+    /// Whether the next step may be decided before this is durable. Not after an admin's change: that a container
+    /// exists, or does not, is answered at once. Nor with a provisioned budget, whose copy for readers must follow
+    /// each commit before the next turn bills it.
+    fn can_be_built_on(&self) -> bool {
+        self.shard.settings.throughput.per_second() == 0
+            && self.answered.iter().all(|(command, _)| command.request.rendezvous().is_none())
+    }
+}
+
 impl Step<'_> {
     pub fn commit(self) {
+        self.commit_and_decide(Overlap::Never);
+    }
+
+    /// Returns the next step, if it has decided that meanwhile.
+    pub fn commit_and_decide(self, overlap: Overlap) -> Option<Self> {
         let Self { actor, transaction, mut works, decisions } = self;
         let (mut all_changes, mut results) = (Vec::new(), Vec::new());
         for (index, Decision { changes, answers, .. }) in decisions {
             let Changes { shard, effect, expirations, .. } = &changes;
             let deadlines: Vec<Timestamp> =
                 expirations.iter().map(|event| event.deadline.max(event.item.update_time)).collect();
-            results.push((index, shard.clone(), *effect, deadlines, answers));
+            let answered: Vec<_> = works[index].commands.drain(..answers.len()).zip(answers).collect();
+            results.push(Decided { index, shard: shard.clone(), effect: *effect, deadlines, answered });
             all_changes.push(changes);
         }
 
-        let start = Instant::now();
+        let (start, mut next) = (Instant::now(), None);
         let durable = all_changes.iter().any(|changes| changes.effect != Effect::Hint);
-        let outcome = transaction.and_then(|transaction| transaction.commit(all_changes));
+        let is_wanted = match overlap {
+            Overlap::UnderLoad => actor.mailbox.waiting_weight(&works, STEP.weight) >= STEP.weight / 2,
+            _ => overlap != Overlap::Never,
+        };
+        let overlaps = is_wanted && results.iter().all(Decided::can_be_built_on);
+        let outcome = transaction.and_then(|transaction| match overlaps {
+            false => transaction.commit(all_changes),
+            true => transaction.commit_overlapping(all_changes, &mut |transaction| {
+                actor.mailbox.give_back(std::mem::take(&mut works));
+                next = actor.decide_in(Lane::Fast, || Ok(transaction));
+            }),
+        });
         if durable && outcome.is_ok() {
             actor.commit_seconds.observe(start.elapsed().as_secs_f64());
         }
 
         let now = actor.time.now();
-        for (index, shard, effect, deadlines, answers) in results {
-            let work = &mut works[index];
+        for Decided { index, shard, effect, deadlines, answered } in results {
             match &outcome {
                 Ok(()) if effect == Effect::Delete => actor.locals.remove(shard.name()),
                 Ok(()) => {
@@ -254,14 +312,20 @@ impl Step<'_> {
                         actor.expiry_lag_seconds.observe(now.since(deadline).as_secs_f64());
                     }
                 }
-                Err(error) => actor.rest(work, error),
+                // After an overlap the shards have been given back already, and `works` is empty.
+                Err(error) => works.get_mut(index).into_iter().for_each(|work| actor.rest(work, error)),
             }
             // A refusal waits for the commit too, since it may rest on an earlier command's change.
-            let after_commit = |answer: Result<Answer>| outcome.clone().and(answer);
-            for (command, answer) in work.commands.drain(..answers.len()).zip(answers) {
-                command.answer(after_commit(answer));
-            }
+            answered.into_iter().for_each(|(command, answer)| command.answer(outcome.clone().and(answer)));
+        }
+        // What was decided on top of a failed commit is dropped. Its commands have had no effect, and are run again.
+        if let Err(error) = &outcome
+            && let Some(dropped) = next.take()
+        {
+            works = dropped.works;
+            works.iter_mut().for_each(|work| actor.rest(work, error));
         }
         actor.mailbox.give_back(works);
+        next
     }
 }

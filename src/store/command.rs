@@ -25,8 +25,9 @@ pub struct Command {
 
 pub enum Request {
     Write(Operation),
-    /// A write whose outcome has no body, so that it can wait for its reader at little cost.
-    BulkWrite(Operation),
+    /// A few independent writes, to different items. Their outcomes have no bodies, so that they can wait for their
+    /// reader at little cost.
+    BulkWrite(Vec<Operation>),
     Batch(Vec<Operation>),
     /// Deletes the next few live items of a partition, or of a prefix.
     DeleteItems {
@@ -149,6 +150,7 @@ pub enum DeadLetterChoice {
 /// Each request has one kind of answer.
 pub enum Answer {
     Written(Outcome),
+    BulkWritten(Vec<Result<Outcome>>),
     Batch(Vec<Outcome>),
     Deleted { count: u64, resume_after: Option<ItemKey>, charge: RequestUnits },
     Leased(Leased),
@@ -213,8 +215,8 @@ impl Command {
 impl Request {
     pub fn operations(&self) -> &[Operation] {
         match self {
-            Self::Write(operation) | Self::BulkWrite(operation) => std::slice::from_ref(operation),
-            Self::Batch(operations) => operations,
+            Self::Write(operation) => std::slice::from_ref(operation),
+            Self::BulkWrite(operations) | Self::Batch(operations) => operations,
             _ => &[],
         }
     }
@@ -222,7 +224,7 @@ impl Request {
     /// How many records it may change.
     pub fn weight(&self) -> usize {
         match self {
-            Self::Batch(operations) => operations.len(),
+            Self::BulkWrite(operations) | Self::Batch(operations) => operations.len(),
             Self::Pull { max_count, .. } => max_count / 4 + 1,
             Self::UpdateLeases { ids, .. } => ids.len() / 4 + 1,
             Self::Admit(filtered) => filtered.matches.len() / 4 + 1,

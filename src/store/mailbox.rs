@@ -271,6 +271,15 @@ impl Mailbox {
         queue.last_offer
     }
 
+    /// The weight of the commands that wait for these shards, and for those that are ready. It stops counting at `most`.
+    pub fn waiting_weight(&self, taken: &[Work], most: usize) -> usize {
+        let state = self.state.lock();
+        let names = taken.iter().map(|work| &work.name).chain(&state.ready[Lane::Fast as usize]).take(most);
+        let queued = names.filter_map(|name| state.queues.get(name)).flat_map(|queue| &queue.commands);
+        let commands = taken.iter().flat_map(|work| &work.commands).chain(queued);
+        commands.take(most).map(|command| command.request.weight()).sum()
+    }
+
     pub fn give_back(&self, works: Vec<Work>) {
         let state = &mut *self.state.lock();
         // In reverse, so that those for which the step had no room keep their order at the front.

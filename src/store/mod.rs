@@ -32,7 +32,7 @@ mod upkeep;
 mod view;
 
 #[cfg(test)]
-pub use self::actor::Step;
+pub use self::actor::{Overlap, Step};
 pub use self::{
     actor::Health,
     chores::Chore,

@@ -1,8 +1,17 @@
-//! The two halves of a query's scan: one reads candidates and their bodies, and the other judges them.
+//! The two halves of a query's scan: one reads candidates, and the other judges them.
 //!
 //! They share nothing, so each can run on a thread of its own.
 
-use std::{collections::VecDeque, sync::Weak};
+use std::{
+    ops::{
+        ControlFlow::{Break, Continue},
+        Range,
+    },
+    sync::{
+        Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use super::{
     candidates::{Candidates, Chunk},
@@ -12,11 +21,17 @@ use super::{
 };
 use crate::{
     model::{Body, Damage, Error, Header, ItemKey, RequestUnits, Result, Timestamp},
+    parallel,
     query::{Run, Stored},
+    storage::Snapshot,
 };
 
 /// Of the bodies that are read at once.
 const BATCH_BYTES: usize = 1 << 20;
+/// Of those that a batch leaves unread, and how they are cut into parts.
+const UNREAD_BATCH_BYTES: usize = 4 << 20;
+const PARTS_PER_BATCH: usize = 16;
+const SHORTEST_PART: usize = 32;
 /// A query that streams ends its page after this many items, so that a rare match is no long silence.
 const PAGE_SCAN_ITEMS: usize = 100_000;
 
@@ -28,15 +43,35 @@ pub struct Feeder {
     rest: Option<Chunk>,
 }
 
-/// Some live items of one shard, each with its rank, and its body unless that is damaged.
+/// Some live items of one shard.
 pub struct Batch {
     part: ShardView,
     /// Its index in [`View::parts`].
     part_index: usize,
-    items: VecDeque<(Header, ItemKey, Option<Body>)>,
+    headers: Vec<Header>,
+    /// One for each header.
+    ranks: Vec<ItemKey>,
+    bodies: Bodies,
+    /// How many have been judged.
+    judged_count: usize,
     bound: Option<Vec<u8>>,
     /// How many items the scan has looked at by its end.
     scanned: usize,
+}
+
+enum Bodies {
+    Unneeded,
+    /// One for each header, or `None` if it is damaged.
+    Read(Vec<Option<Body>>),
+    /// The judge reads them, a part at a time and with the help of idle cores.
+    Unread(Box<dyn Snapshot + Sync>),
+}
+
+/// Why the judge did not go on to the next item.
+enum Stop {
+    PageEnds,
+    /// With the place of the item that it could not pay for.
+    Throttled(Error, usize),
 }
 
 pub struct Judge {
@@ -60,6 +95,37 @@ pub enum Progress {
     },
 }
 
+impl Batch {
+    /// Goes through the items that have not been judged. `prepare` gets each one's header and body, which is `None` if
+    /// it is damaged, on any thread. `consume` then gets the item's place and that result, in order.
+    fn visit<T: Send, B>(
+        &self,
+        prepare: impl Fn(&Header, Option<Body>) -> T + Sync,
+        mut consume: impl FnMut(usize, T) -> Result<Option<B>>,
+    ) -> Result<Option<B>> {
+        let (first, count) = (self.judged_count, self.headers.len() - self.judged_count);
+        let read = |part: Range<usize>| {
+            let places = first + part.start..first + part.end;
+            let headers = &self.headers[places.clone()];
+            let bodies = match &self.bodies {
+                Bodies::Unneeded => vec![Some(Body::default()); headers.len()],
+                Bodies::Read(bodies) => bodies[places.clone()].to_vec(),
+                Bodies::Unread(snapshot) => snapshot.bodies(&self.part.shard, headers)?,
+            };
+            Ok(places.zip(headers.iter().zip(bodies).map(|(header, body)| prepare(header, body))).collect())
+        };
+        let part_length = match self.bodies {
+            Bodies::Unread(_) => count.div_ceil(PARTS_PER_BATCH).max(SHORTEST_PART),
+            Bodies::Read(_) | Bodies::Unneeded => count,
+        };
+        let flow = parallel::in_order(count, part_length, read, |part: Result<Vec<(usize, T)>>| {
+            let end = part.map(|part| part.into_iter().find_map(|(place, each)| consume(place, each).transpose()));
+            end.unwrap_or_else(|error| Some(Err(error))).map_or(Continue(()), Break)
+        });
+        flow.break_value().transpose()
+    }
+}
+
 impl Feeder {
     pub fn new(view: View, candidates: Candidates, reads_body: bool) -> Self {
         Self { view, candidates, reads_body, rest: None }
@@ -77,21 +143,23 @@ impl Feeder {
             rest => rest,
         };
         let Some(Chunk { part, mut headers, mut bound }) = chunk else { return Ok(None) };
-        let (count, _) = cut(&headers, BATCH_BYTES, |header| if self.reads_body { header.bytes as usize } else { 0 });
+        // A query that is throttled comes back to its batch many times, and would read the same bodies again.
+        let is_serverless = self.view.settings().throughput.per_second() == 0;
+        let shared = self.view.snapshot.share().filter(|_| self.reads_body && is_serverless);
+        let limit = if shared.is_some() { UNREAD_BATCH_BYTES } else { BATCH_BYTES };
+        let (count, _) = cut(&headers, limit, |header| if self.reads_body { header.bytes as usize } else { 0 });
         if count < headers.len() {
             self.rest = Some(Chunk { part, headers: headers.split_off(count), bound: bound.take() });
         }
         let (snapshot, part_index, part) = (&self.view.snapshot, part, self.view.parts[part].clone());
-        let bodies = match self.reads_body && !headers.is_empty() {
-            true => snapshot.bodies(&part.shard, &headers)?,
-            false => vec![Some(Body::default()); headers.len()],
+        let bodies = match shared {
+            Some(shared) => Bodies::Unread(shared),
+            None if self.reads_body && !headers.is_empty() => Bodies::Read(snapshot.bodies(&part.shard, &headers)?),
+            None => Bodies::Unneeded,
         };
-        let item = |(header, body): (Header, _)| {
-            let rank = snapshot.rank(&header.key);
-            (header, rank, body)
-        };
-        let items = headers.into_iter().zip(bodies).map(item).collect();
-        Ok(Some(Batch { part, part_index, items, bound, scanned: self.candidates.scanned() }))
+        let (ranks, scanned) =
+            (headers.iter().map(|header| snapshot.rank(&header.key)).collect(), self.candidates.scanned());
+        Ok(Some(Batch { part, part_index, headers, ranks, bodies, judged_count: 0, bound, scanned }))
     }
 }
 
@@ -101,79 +169,84 @@ impl Judge {
         if self.prescan.is_some() {
             return self.list_matches(batch, now).map(|()| Progress::More);
         }
-        let Some(mut batch) = batch else { return Ok(Progress::Done { exhausted: true }) };
-        let ShardView { shard, local, .. } = batch.part.clone();
-        while let Some((header, rank, body)) = batch.items.pop_front() {
-            if self.caller.strong_count() == 0 {
-                return Err(Error::timed_out());
+        let Some(batch) = batch else { return Ok(Progress::Done { exhausted: true }) };
+        Ok(match (batch.visit(|_, body| body, |place, body| self.take_item(&batch, place, body, now))?, &batch.bound) {
+            (Some(Stop::PageEnds), _) => Progress::Done { exhausted: false },
+            (Some(Stop::Throttled(error, judged_count)), _) => {
+                Progress::Throttled(error, Box::new(Batch { judged_count, ..batch }))
             }
-            let cost = RequestUnits::read(header.bytes);
-            match local.spend(&shard, now, cost) {
-                Ok(()) => {
-                    self.charge += cost;
-                    self.retrieved.add(&header);
-                }
-                Err(throttled) if self.charge.0 == 0.0 => return Err(throttled),
-                Err(_) if self.run.can_pause() => return Ok(Progress::Done { exhausted: false }),
-                Err(throttled) => {
-                    batch.items.push_front((header, rank, body));
-                    return Ok(Progress::Throttled(throttled, Box::new(batch)));
-                }
-            }
-            let Some(body) = body else {
-                let damage = self.damage.as_mut().ok_or_else(|| Error::item_damaged(header.key.id()))?;
-                damage.add(shard.settings.item(header, Body::default()));
-                continue;
-            };
-            if self.run.push_item(Stored::Parts(&shard.settings, &header, &body), rank.as_bytes())?.is_break() {
-                return Ok(Progress::Done { exhausted: false });
-            }
-        }
-        Ok(match batch.bound {
-            Some(bound) if self.run.has_rows_up_to(&bound) => Progress::Done { exhausted: true },
+            (None, Some(bound)) if self.run.has_rows_up_to(bound) => Progress::Done { exhausted: true },
             _ if batch.scanned >= PAGE_SCAN_ITEMS && self.run.can_pause() => Progress::Done { exhausted: false },
             _ => Progress::More,
         })
     }
 
+    fn take_item(&mut self, batch: &Batch, place: usize, body: Option<Body>, now: Timestamp) -> Result<Option<Stop>> {
+        let (ShardView { shard, local, .. }, header) = (&batch.part, &batch.headers[place]);
+        if self.caller.strong_count() == 0 {
+            return Err(Error::timed_out());
+        }
+        let cost = RequestUnits::read(header.bytes);
+        match local.spend(shard, now, cost) {
+            Ok(()) => {
+                self.charge += cost;
+                self.retrieved.add(header);
+            }
+            Err(throttled) if self.charge.0 == 0.0 => return Err(throttled),
+            Err(_) if self.run.can_pause() => return Ok(Some(Stop::PageEnds)),
+            Err(throttled) => return Ok(Some(Stop::Throttled(throttled, place))),
+        }
+        let Some(body) = body else {
+            let damage = self.damage.as_mut().ok_or_else(|| Error::item_damaged(header.key.id()))?;
+            damage.add(shard.settings.item(header.clone(), Body::default()));
+            return Ok(None);
+        };
+        let flow = self.run.push_item(Stored::Parts(&shard.settings, header, &body), batch.ranks[place].as_bytes())?;
+        Ok(flow.is_break().then_some(Stop::PageEnds))
+    }
+
     /// It pays for the items that it rules out. The others are paid for when the run takes them.
     fn list_matches(&mut self, batch: Option<Batch>, now: Timestamp) -> Result<()> {
-        let Some(prescan) = &mut self.prescan else { return Ok(()) };
-        let Some(Batch { part: ShardView { shard, local, .. }, part_index, items, scanned, .. }) = batch else {
+        let Self { run, retrieved, caller, prescan: Some(prescan), .. } = self else { return Ok(()) };
+        let Some(batch @ &Batch { part: ShardView { ref shard, ref local, .. }, part_index, .. }) = batch.as_ref()
+        else {
             prescan.has_seen_all = true;
             return Ok(());
         };
-        let mut cost = RequestUnits(0.0);
-        for (header, rank, body) in items {
-            if self.caller.strong_count() == 0 {
-                return Err(Error::timed_out());
-            } else if prescan.list.has_passed(part_index, &rank) {
-                continue;
+        // An item that is damaged, or on which the query fails, is left to the run, which reports it in its place.
+        // After a failure no more are tried, since each might take as long to fail.
+        let (has_failed, mut cost) = (AtomicBool::new(false), RequestUnits(0.0));
+        let has_rows = |header: &Header, body: Option<Body>| {
+            if has_failed.load(Relaxed) || caller.strong_count() == 0 {
+                return None;
             }
-            // A damaged item is left to the run, which reports it in its place.
-            let Some(body) = body else {
-                prescan.list.push(part_index, &rank, &header.key);
-                continue;
-            };
-            match self.run.has_rows_of(Stored::Parts(&shard.settings, &header, &body)) {
-                Some(true) => prescan.list.push(part_index, &rank, &header.key),
+            let has_rows =
+                body.map_or(Some(true), |body| run.has_rows_of(Stored::Parts(&shard.settings, header, &body)));
+            if has_rows.is_none() {
+                has_failed.store(true, Relaxed);
+            }
+            has_rows
+        };
+        let failure = batch.visit(has_rows, |place, has_rows| {
+            let (header, rank) = (&batch.headers[place], &batch.ranks[place]);
+            match has_rows {
+                None => return Ok(Some(())),
+                _ if prescan.list.has_passed(part_index, rank) => {}
+                Some(true) => prescan.list.push(part_index, rank, &header.key),
                 Some(false) => {
                     cost += RequestUnits::read(header.bytes);
-                    self.retrieved.add(&header);
-                }
-                // So is one that fails, but every other might take as long to do so.
-                None => {
-                    prescan.list.abandon();
-                    break;
+                    retrieved.add(header);
                 }
             }
+            Ok(None)
+        })?;
+        // Spending fails only if the container has been given a budget meanwhile.
+        let is_paid = local.spend(shard, now, cost).is_ok();
+        self.charge += if is_paid { cost } else { RequestUnits(0.0) };
+        if failure.is_some() || !is_paid {
+            prescan.list.abandon();
         }
-        match local.spend(&shard, now, cost) {
-            Ok(()) => self.charge += cost,
-            // The container has been given a budget meanwhile.
-            Err(_) => prescan.list.abandon(),
-        }
-        prescan.check_pace(scanned, now);
+        prescan.check_pace(batch.scanned, now);
         Ok(())
     }
 }

@@ -29,7 +29,7 @@ fn only_true_holds() {
         c.owner = "x" => false
         NOT (c.owner = "x") => false
         c.kind => false
-        [c._ts, c._etag, c.ttl] = [1700000000, "e1", 600] => true
+        [c._ts, c._etag, c.ttl] = [1700000000, "00000000000000e1.1", 600] => true
         EXPIRE_TIME(c) - GetCurrentTimestamp() = 600000 => true
         "#,
     );
@@ -38,16 +38,22 @@ fn only_true_holds() {
 #[test]
 fn an_item_without_a_body_has_the_properties_of_its_header() {
     let mut item = Item { body: Body::default(), ..stored_item(BODY) };
-    check(&item, r#"c = {id: "a", _ts: 1700000000, _etag: "e1", ttl: 600} AND NOT IS_DEFINED(c.kind) => true"#);
+    check(
+        &item,
+        r#"c = {id: "a", _ts: 1700000000, _etag: "00000000000000e1.1", ttl: 600} AND NOT IS_DEFINED(c.kind) => true"#,
+    );
     (item.header.ttl, item.deadline) = (None, None);
-    check(&item, r#"c = {id: "a", _ts: 1700000000, _etag: "e1"} AND NOT IS_DEFINED(EXPIRE_TIME(c)) => true"#);
+    check(
+        &item,
+        r#"c = {id: "a", _ts: 1700000000, _etag: "00000000000000e1.1"} AND NOT IS_DEFINED(EXPIRE_TIME(c)) => true"#,
+    );
 }
 
 #[test]
 fn the_body_is_read_only_if_the_header_is_not_enough() {
     let unreadable = Item { body: Body(vec![0xFF].into()), ..stored_item(BODY) };
     let table = r#"
-        c.id = "a" AND c["ttl"] = 600 AND c._ts > 0 AND c._etag = "e1" AND EXPIRE_TIME(c) > 0 => false
+        c.id = "a" AND c["ttl"] = 600 AND c._ts > 0 AND c._etag = "00000000000000e1.1" AND EXPIRE_TIME(c) > 0 => false
         true => false
         c.id = "a" OR LOWER(c.kind) = "seat" => true
         c[@kind] = 1 => true

@@ -5,11 +5,12 @@ mod expressions;
 mod functions;
 mod joins;
 mod limits;
+mod prefilter;
 mod properties;
 mod statements;
 
 use super::{Query, QueryError, page::Page};
-use crate::model::{Document, Item, Timestamp};
+use crate::model::{Document, Epochs, Item, Timestamp};
 
 const NOW_MILLIS: i64 = 1_700_000_000_123;
 
@@ -28,7 +29,7 @@ fn stored_item(json: &str) -> Item {
     let document = Document::parse(json, &Default::default()).unwrap();
     let (header, body) = (document.header(1, Timestamp(NOW_MILLIS)), document.body);
     let deadline = header.ttl.and_then(|ttl| ttl.duration()).map(|life| header.update_time + life);
-    Item { header, body, etag: "e1".to_owned(), deadline, source: None }
+    Item { header, body, etag: Epochs::new(0xe1).etag(1), deadline, source: None }
 }
 
 fn parse(text: &str) -> Result<Query, QueryError> {

@@ -246,13 +246,13 @@ fn the_body_is_read_only_if_headers_are_not_enough() {
     let item = stored_item(r#"{"id":"a","ttl":6e1,"tags":[1]}"#);
     let table = r#"
         SELECT VALUE COUNT(1) FROM c ORDER BY c.tags => header 1
-        SELECT VALUE [c.id, c._ts, c._etag, EXPIRE_TIME(c)] FROM c => header ["a",1700000000,"e1",1700000060123]
+        SELECT VALUE [c.id, c._ts, c._etag, EXPIRE_TIME(c)] FROM c => header ["a",1700000000,"00000000000000e1.1",1700000060123]
         SELECT VALUE r FROM (SELECT TOP 1 VALUE c.id FROM c) r => header "a"
         SELECT VALUE COUNT(c.ttl) FROM c => body 1
         SELECT VALUE 1 FROM t IN c.tags => body 1
         SELECT VALUE c.id FROM c WHERE EXISTS(SELECT 1 FROM c JOIN t IN c.tags) => body "a"
         SELECT VALUE r.ttl FROM (SELECT * FROM c) r => body 6e1
-        SELECT * FROM c => body {"id":"a","ttl":6e1,"tags":[1],"_etag":"e1","_ts":1700000000}
+        SELECT * FROM c => body {"id":"a","ttl":6e1,"tags":[1],"_etag":"00000000000000e1.1","_ts":1700000000}
     "#;
     for (text, expected) in cases(table) {
         let mut run = parse(text).unwrap().start(9, None, NOW_MILLIS).unwrap();

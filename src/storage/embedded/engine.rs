@@ -23,6 +23,7 @@ pub struct Write {
 }
 
 pub type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>;
+pub type Meanwhile<'a> = &'a mut dyn FnMut(Arc<dyn View>);
 pub type VisitKey<'a> = &'a mut dyn FnMut(&[u8]) -> ControlFlow<()>;
 
 pub trait View: Send + Sync {
@@ -31,6 +32,11 @@ pub trait View: Send + Sync {
     /// The value, if there is one and it can be read without waiting for I/O.
     fn get_cached(&self, key: &[u8]) -> Option<Bytes> {
         self.get(key).ok()?
+    }
+
+    /// One answer for each key.
+    fn get_many(&self, keys: &[KeyBytes]) -> Vec<Result<Option<Bytes>>> {
+        keys.iter().map(|key| self.get(key)).collect()
     }
 
     /// One answer for each key that is `prefix` and then one of the numbers, big-endian.
@@ -74,6 +80,12 @@ pub trait Engine: Send + Sync {
 
     /// Applies writes to distinct keys atomically and durably. Never called twice at once.
     fn commit(&self, writes: Vec<Write>) -> Result<()>;
+
+    /// The same. While it waits for its sync, it may call `meanwhile` with the view that the commit will leave. If it
+    /// fails after that, all writing has ended.
+    fn commit_overlapping(&self, writes: Vec<Write>, _meanwhile: Meanwhile) -> Result<()> {
+        self.commit(writes)
+    }
 
     /// Whether a read can wait for I/O.
     fn blocks(&self) -> bool;

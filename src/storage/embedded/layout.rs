@@ -74,12 +74,12 @@ impl Table {
         Self::Feed,
     ];
 
+    #[inline]
     pub fn all(self) -> Key {
-        let mut bytes = KeyBytes::new();
-        bytes.push(self as u8);
-        Key { bytes }
+        Key { bytes: KeyBytes::from_slice(&[self as u8]) }
     }
 
+    #[inline]
     pub fn of(self, shard: u64) -> Key {
         self.all().number(shard)
     }
@@ -95,16 +95,19 @@ pub struct Key {
 pub const PREFIX_BYTES: usize = 9;
 
 impl Key {
+    #[inline(always)]
     pub fn push(mut self, bytes: &[u8]) -> Self {
         self.bytes.extend_from_slice(bytes);
         self
     }
 
+    #[inline]
     pub fn number(self, number: u64) -> Self {
         self.push(&number.to_be_bytes())
     }
 
     /// Flipping the sign bit makes negative times sort first.
+    #[inline]
     pub fn position(self, position: Position) -> Self {
         self.number(position.time.0.cast_unsigned() ^ (1 << 63)).number(position.number)
     }
@@ -195,6 +198,13 @@ pub fn read_shards(entries: &[(Vec<u8>, Vec<u8>)]) -> Result<Vec<Arc<Shard>>> {
         }
     };
     entries.chunk_by(|(one, _), (other, _)| one.get(..PREFIX_BYTES) == other.get(..PREFIX_BYTES)).map(read).collect()
+}
+
+/// About as many as [`translate`] adds.
+pub fn typical_write_count(changes: &Changes) -> usize {
+    1 + 5 * changes.items.len()
+        + 3 * changes.expirations.len()
+        + 2 * (changes.leases.len() + changes.removed_events.len())
 }
 
 /// Adds the writes that make `changes`. `saved` is the shard as the engine has it.
@@ -294,10 +304,10 @@ impl Batch<'_> {
 
     fn add_header(&mut self, header: &Header, is_new: bool, old: Option<&Header>) {
         let record = HeaderRecord::without_key(header).encode_to_vec();
-        self.writes.push(item(self.shard, &header.key).write(record, is_new));
         for (key, is_shared) in self.index_entries(header, old) {
-            self.writes.push(key.write(HeaderRecord::from(header).encode_to_vec(), !is_shared));
+            self.writes.push(key.write(HeaderRecord::add_key(&header.key, &record), !is_shared));
         }
+        self.writes.push(item(self.shard, &header.key).write(record, is_new));
     }
 
     fn remove_header(&mut self, header: &Header, is_overwritten: bool, new: Option<&Header>) {

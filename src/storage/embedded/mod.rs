@@ -57,7 +57,12 @@ impl Storage for Embedded {
     }
 
     fn begin(&self, lane: Lane) -> Result<Box<dyn Transaction>> {
-        Ok(Reader::new(&self.0, if lane == Lane::Fast { Effort::FewTombstones } else { Effort::Any }))
+        if lane == Lane::Fast {
+            return Ok(Reader::new(&self.0, Effort::FewTombstones));
+        }
+        // A commit that overlaps the next step gives up its shards before it publishes them.
+        self.0.wait_for_commit();
+        Ok(Reader::new(&self.0, Effort::Any))
     }
 
     fn has_failed(&self) -> bool {

@@ -2,9 +2,11 @@
 //! of its threads at a time, so there is nothing to lock.
 
 use std::{
-    cell::Cell,
     ops::{Bound, ControlFlow, Range},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use bytes::Bytes;
@@ -21,6 +23,7 @@ use crate::{
         Body, Error, Event, FeedEntry, Header, Index, ItemKey, Kind, Lease, Name, Position, Result, Revision, Sequence,
         Shard, ShardName, Timestamp,
     },
+    parallel,
     storage::{
         Changes, Direction, Entry, Lock, Snapshot, Transaction,
         records::{EventRecord, FeedEntryRecord, HeaderRecord, LeaseRecord, decode},
@@ -34,6 +37,13 @@ const CACHED_BODY_BYTES: u32 = 64 << 10;
 /// Larger bodies are read one at a time. That work is copying and faulting in memory, so a burst of it on many
 /// threads would finish no sooner, and would take the cores from every other call.
 const LARGE_BODY_BYTES: u32 = 256 << 10;
+/// A scan that finds more than a few entries is likely to reach its limit, and makes room for that.
+const FEW_ENTRIES: usize = 32;
+const MOST_RESERVED_ENTRIES: usize = 4096;
+/// A read of many keys is shared with other threads in parts of this length. Consecutive numbers are found by a scan,
+/// which is quicker, so their parts are longer.
+const KEYS_PER_PART: usize = 64;
+const CONSECUTIVE_KEYS_PER_PART: usize = 512;
 
 /// What a reader may do before it fails with `Error::slow_path`.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,17 +57,16 @@ pub struct Reader {
     published: Arc<Published>,
     writer: Arc<Writer>,
     effort: Effort,
-    tombstones: Cell<usize>,
+    tombstones: AtomicUsize,
 }
 
 impl Reader {
     pub fn new(writer: &Arc<Writer>, effort: Effort) -> Box<Self> {
-        Box::new(Self {
-            published: writer.published(),
-            writer: writer.clone(),
-            effort,
-            tombstones: Cell::new(usize::MAX),
-        })
+        Self::of(writer.published(), writer, effort)
+    }
+
+    fn of(published: Arc<Published>, writer: &Arc<Writer>, effort: Effort) -> Box<Self> {
+        Box::new(Self { published, writer: writer.clone(), effort, tombstones: AtomicUsize::new(usize::MAX) })
     }
 
     fn get(&self, key: Key) -> Result<Option<Bytes>> {
@@ -74,15 +83,18 @@ impl Reader {
         limit: usize,
         convert: impl Fn(&[u8], &[u8]) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let (mut found, mut tombstones) = (Vec::new(), self.tombstones.get());
+        let (mut found, mut tombstones) = (Vec::new(), self.tombstones.load(Relaxed));
         if limit == 0 || range.is_empty() {
             return Ok(found);
         }
         let gave_up = self.published.view.scan(range, &mut tombstones, &mut |key, value| {
+            if found.len() == FEW_ENTRIES {
+                found.reserve(limit.min(MOST_RESERVED_ENTRIES).saturating_sub(FEW_ENTRIES));
+            }
             found.push(convert(key, value)?);
             Ok(if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;
-        self.tombstones.set(tombstones);
+        self.tombstones.store(tombstones, Relaxed);
         if gave_up.is_some() { Err(Error::slow_path()) } else { Ok(found) }
     }
 
@@ -90,12 +102,19 @@ impl Reader {
         self.collect(range, limit, |_, value| decode::<R>(value).map(Into::into))
     }
 
+    fn reads_one_by_one(&self, key_count: usize) -> bool {
+        key_count < 2 || self.effort == Effort::Cached
+    }
+
     /// One answer for each key that is `prefix` and a number.
     fn get_numbered(&self, prefix: Key, numbers: &[u64]) -> Vec<Result<Option<Bytes>>> {
-        match numbers.len() > 1 && self.effort != Effort::Cached {
-            true => self.published.view.get_numbered(&prefix.bytes, numbers),
-            false => numbers.iter().map(|number| self.get(prefix.clone().number(*number))).collect(),
+        if self.reads_one_by_one(numbers.len()) {
+            return numbers.iter().map(|number| self.get(prefix.clone().number(*number))).collect();
         }
+        let (view, are_consecutive) =
+            (&self.published.view, numbers[0].abs_diff(numbers[numbers.len() - 1]) < 2 * numbers.len() as u64);
+        let part_length = if are_consecutive { CONSECUTIVE_KEYS_PER_PART } else { KEYS_PER_PART };
+        parallel::map_parts(numbers, part_length, |numbers| view.get_numbered(&prefix.bytes, numbers))
     }
 
     fn present<R: Message + Default + Into<T>, T>(&self, prefix: Key, numbers: &[u64]) -> Result<Vec<T>> {
@@ -125,17 +144,30 @@ impl Reader {
 impl Transaction for Reader {
     fn lock(&mut self, name: &ShardName, _creating: bool) -> Result<Lock> {
         if self.effort == Effort::FewTombstones {
-            self.tombstones.set(TOMBSTONES);
+            self.tombstones.store(TOMBSTONES, Relaxed);
         }
         Ok(self.shard(name)?.map_or(Lock::Absent, Lock::Held))
     }
 
     fn commit(self: Box<Self>, changes: Vec<Changes>) -> Result<()> {
-        self.writer.commit(&self.published, &changes)
+        self.writer.commit(&self.published, &changes, None)
+    }
+
+    fn commit_overlapping(
+        self: Box<Self>,
+        changes: Vec<Changes>,
+        meanwhile: &mut dyn FnMut(Box<dyn Transaction>),
+    ) -> Result<()> {
+        let mut begin = |next| meanwhile(Self::of(Arc::new(next), &self.writer, self.effort));
+        self.writer.commit(&self.published, &changes, Some(&mut begin))
     }
 }
 
 impl Snapshot for Reader {
+    fn share(&self) -> Option<Box<dyn Snapshot + Sync>> {
+        Some(Self::of(self.published.clone(), &self.writer, self.effort))
+    }
+
     fn shard(&self, name: &ShardName) -> Result<Option<Arc<Shard>>> {
         Ok(self.published.shards.get(name).cloned())
     }
@@ -160,11 +192,19 @@ impl Snapshot for Reader {
     }
 
     fn headers(&self, shard: &Shard, keys: &[ItemKey]) -> Result<Vec<Option<Header>>> {
-        let header = |key: &ItemKey| {
-            let value = self.get(layout::item(shard.id(), key))?;
-            value.map(|value| Ok(decode::<HeaderRecord>(&value)?.with_key(key.clone()))).transpose()
+        let stored_key = |key: &ItemKey| layout::item(shard.id(), key);
+        let header = |(value, key): (Result<Option<Bytes>>, &ItemKey)| {
+            value?.map(|value| Ok(decode::<HeaderRecord>(&value)?.with_key(key.clone()))).transpose()
         };
-        keys.iter().map(header).collect()
+        if self.reads_one_by_one(keys.len()) {
+            return keys.iter().map(|key| header((self.get(stored_key(key)), key))).collect();
+        }
+        let view = &self.published.view;
+        let read = |keys: &[ItemKey]| {
+            let stored_keys: Vec<_> = keys.iter().map(|key| stored_key(key).bytes).collect();
+            view.get_many(&stored_keys).into_iter().zip(keys).map(header).collect()
+        };
+        parallel::map_parts(keys, KEYS_PER_PART, read).into_iter().collect()
     }
 
     fn scan(&self, shard: &Shard, prefix: &[u8], after: Option<&ItemKey>, limit: usize) -> Result<Vec<Header>> {
@@ -178,9 +218,9 @@ impl Snapshot for Reader {
     }
 
     fn entries(&self, shard: &Shard, range: Range<&[u8]>, direction: Direction, limit: usize) -> Result<Vec<Entry>> {
-        let mut tombstones = self.tombstones.get();
+        let mut tombstones = self.tombstones.load(Relaxed);
         let found = entries::read(&*self.published.view, shard.id(), (range, direction), limit, &mut tombstones);
-        self.tombstones.set(tombstones);
+        self.tombstones.store(tombstones, Relaxed);
         found
     }
 
@@ -196,7 +236,7 @@ impl Snapshot for Reader {
         until: Timestamp,
         limit: usize,
     ) -> Result<Vec<Header>> {
-        self.records::<HeaderRecord, _>(layout::index(shard.id(), index).between(from, until), limit)
+        self.collect(layout::index(shard.id(), index).between(from, until), limit, |_, value| HeaderRecord::read(value))
     }
 
     fn seek(&self, shard: &Shard, index: Index, from: Position, until: Timestamp) -> Result<Position> {
@@ -217,7 +257,12 @@ impl Snapshot for Reader {
     }
 
     fn events(&self, shard: &Shard, after: Sequence, limit: usize) -> Result<Vec<Event>> {
-        self.records::<EventRecord, _>(Table::Events.of(shard.id()).range_from(after + 1), limit)
+        match self.effort {
+            Effort::Cached => {
+                self.events_at(shard, &(after + 1..=shard.state.log.last).take(limit).collect::<Vec<_>>())
+            }
+            _ => self.records::<EventRecord, _>(Table::Events.of(shard.id()).range_from(after + 1), limit),
+        }
     }
 
     fn events_at(&self, shard: &Shard, sequences: &[Sequence]) -> Result<Vec<Event>> {

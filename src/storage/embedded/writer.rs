@@ -2,7 +2,7 @@
 //!
 //! Readers never ask the engine for a view. They take the one that the last commit published after
 //! its sync, together with the shards of that moment, so they can see neither half of a commit nor
-//! one that is not yet durable.
+//! one that is not yet durable. Only the actor's next step may see it sooner, and that is committed after it.
 
 use std::{
     collections::HashMap,
@@ -32,6 +32,8 @@ const ENTRY_BYTES: u64 = 64;
 
 /// For each shard that has hints in memory only, the shard as the engine has it.
 type Saved = HashMap<ShardName, Arc<Shard>>;
+
+type WithNextState<'a> = &'a mut dyn FnMut(Published);
 
 pub struct Writer {
     published: RwLock<Arc<Published>>,
@@ -72,16 +74,29 @@ impl Writer {
         self.published.read().clone()
     }
 
-    /// Commits changes that were decided from the state `read`.
-    pub fn commit(&self, read: &Published, changes: &[Changes]) -> Result<()> {
+    /// Waits until the commit that is under way, if any, has ended.
+    pub fn wait_for_commit(&self) {
+        MutexGuard::unlock_fair(self.saved.lock());
+    }
+
+    /// Commits changes that were decided from the state `read`. While it waits for the disk, it may call `meanwhile`
+    /// with the state that it will publish.
+    pub fn commit(&self, read: &Published, changes: &[Changes], meanwhile: Option<WithNextState>) -> Result<()> {
         let mut saved = self.saved.lock();
-        let outcome = self.commit_locked(&mut saved, read, changes);
+        let outcome = self.commit_locked(&mut saved, read, changes, meanwhile);
         MutexGuard::unlock_fair(saved);
         outcome
     }
 
-    fn commit_locked(&self, saved: &mut Saved, read: &Published, changes: &[Changes]) -> Result<()> {
-        let (latest, mut writes) = (self.published(), Vec::new());
+    fn commit_locked(
+        &self,
+        saved: &mut Saved,
+        read: &Published,
+        changes: &[Changes],
+        meanwhile: Option<WithNextState>,
+    ) -> Result<()> {
+        let (latest, mut writes) =
+            (self.published(), Vec::with_capacity(changes.iter().map(layout::typical_write_count).sum()));
         for changes in changes {
             let name = changes.shard.name();
             let stored = latest.shards.get(name);
@@ -96,26 +111,24 @@ impl Writer {
                 entries::translate(&*latest.view, changes.shard.id(), &changes.entries, &mut writes)?;
             }
         }
-        let view = if writes.is_empty() { latest.view.clone() } else { self.write(writes)? };
 
-        let (mut shards, mut live) = (latest.shards.clone(), latest.live);
-        for Changes { shard, effect, .. } in changes {
-            let before = match effect {
-                Effect::Delete => shards.remove(shard.name()),
-                Effect::Hint | Effect::Durable => shards.insert(shard.name().clone(), shard.clone()),
-            };
-            let bytes_before = before.as_deref().map_or(0, live_bytes);
-            live.shards -= bytes_before;
-            match effect {
-                Effect::Delete => live.deleted = live.deleted.map(|deleted| deleted + bytes_before),
-                Effect::Hint | Effect::Durable => live.shards += live_bytes(shard),
+        let mut next = latest.with_shards_of(changes);
+        if !writes.is_empty() {
+            match meanwhile {
+                Some(meanwhile) => {
+                    self.engine.commit_overlapping(writes, &mut |view| meanwhile(Published { view, ..next.clone() }))?
+                }
+                None => self.engine.commit(writes)?,
             }
-            match (effect, before) {
-                (Effect::Hint, Some(before)) => drop(saved.entry(shard.name().clone()).or_insert(before)),
+            next.view = self.engine.view();
+        }
+        for Changes { shard, effect, .. } in changes {
+            match (effect, latest.shards.get(shard.name())) {
+                (Effect::Hint, Some(before)) => drop(saved.entry(shard.name().clone()).or_insert(before.clone())),
                 _ => drop(saved.remove(shard.name())),
             }
         }
-        self.publish(Published { view, shards, live });
+        self.publish(next);
         Ok(())
     }
 
@@ -126,15 +139,11 @@ impl Writer {
         estimate.into_iter().for_each(|bytes| self.engine.set_live_bytes(bytes));
     }
 
-    /// The caller holds the lock, so no other commit comes between this one and its view.
-    fn write(&self, writes: Vec<Write>) -> Result<Arc<dyn View>> {
-        self.engine.commit(writes).map(|()| self.engine.view())
-    }
-
     /// Commits writes that change no shard, and publishes a fresh view even if there are none.
     fn commit_upkeep(&self, writes: Vec<Write>) -> Result<()> {
         let saved = self.saved.lock();
-        self.publish(Published { view: self.write(writes)?, ..Published::clone(&self.published()) });
+        self.engine.commit(writes)?;
+        self.publish(Published { view: self.engine.view(), ..Published::clone(&self.published()) });
         MutexGuard::unlock_fair(saved);
         Ok(())
     }
@@ -145,7 +154,7 @@ impl Writer {
         let latest = self.published();
         let unsaved = saved.keys().filter_map(|name| latest.shards.get(name).cloned());
         let changes: Vec<_> = unsaved.map(|shard| Changes::new(shard, Effect::Durable)).collect();
-        self.commit_locked(&mut saved, &latest, &changes)?;
+        self.commit_locked(&mut saved, &latest, &changes, None)?;
         self.engine.close()
     }
 
@@ -183,6 +192,25 @@ impl Writer {
             }
         }
         self.commit_upkeep(vec![Table::Deleted.of(shard).remove()])
+    }
+}
+
+impl Published {
+    fn with_shards_of(&self, changes: &[Changes]) -> Self {
+        let Self { view, mut shards, mut live } = self.clone();
+        for Changes { shard, effect, .. } in changes {
+            let before = match effect {
+                Effect::Delete => shards.remove(shard.name()),
+                Effect::Hint | Effect::Durable => shards.insert(shard.name().clone(), shard.clone()),
+            };
+            let bytes_before = before.as_deref().map_or(0, live_bytes);
+            live.shards -= bytes_before;
+            match effect {
+                Effect::Delete => live.deleted = live.deleted.map(|deleted| deleted + bytes_before),
+                Effect::Hint | Effect::Durable => live.shards += live_bytes(shard),
+            }
+        }
+        Self { view, shards, live }
     }
 }
 

@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use prost::Message;
+use prost::{
+    Message,
+    encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint},
+};
 
-use crate::model::{Event, Header, ItemKey, Lease, Timestamp, Ttl};
+use crate::model::{Error, Event, Header, ItemKey, Lease, Result, Timestamp, Ttl};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct HeaderRecord {
@@ -33,6 +36,26 @@ pub struct HeaderRecord {
 }
 
 impl HeaderRecord {
+    const KEY_TAG: u32 = 1;
+
+    /// Turns an encoded record without a key into one with it. The key is the first field.
+    pub fn add_key(key: &ItemKey, without_key: &[u8]) -> Vec<u8> {
+        let mut record = Vec::with_capacity(4 + key.as_bytes().len() + without_key.len());
+        encode_key(Self::KEY_TAG, WireType::LengthDelimited, &mut record);
+        encode_varint(key.as_bytes().len() as u64, &mut record);
+        [key.as_bytes(), without_key].into_iter().for_each(|part| record.extend_from_slice(part));
+        record
+    }
+
+    /// Decodes a record that has its key. prost would copy that twice, which is a tenth of the cost of a scan.
+    pub fn read(mut record: &[u8]) -> Result<Header> {
+        let is_key = decode_key(&mut record).is_ok_and(|field| field == (Self::KEY_TAG, WireType::LengthDelimited));
+        let length = decode_varint(&mut record).ok().filter(|_| is_key);
+        let key = length.and_then(|length| record.split_off(..length as usize));
+        let key = key.ok_or_else(|| Error::damaged("a header has no key"))?;
+        Ok(Self::decode(record).map_err(Error::damaged)?.with_key(ItemKey::from_bytes(key)))
+    }
+
     pub fn without_key(header: &Header) -> Self {
         Self {
             key: Vec::new(),

@@ -34,6 +34,7 @@ pub struct Candidates {
     prefixes: Vec<Vec<u8>>,
     scanned: usize,
     first_chunk: usize,
+    longest_chunk: usize,
     /// The list of keys that they come from, or that was given up, for the next page.
     pub list: Option<Arc<Sequel>>,
 }
@@ -45,6 +46,8 @@ enum Source {
 }
 
 const LONGEST_CHUNK: usize = 1024;
+/// Items in the order of the disk are so quick to read that handing over a shorter chunk would be much of its cost.
+const DISK_ORDER_CHUNK: usize = 4096;
 
 impl Candidates {
     /// For a query that streams, `sequel` is a [`KeyList`]'s.
@@ -86,9 +89,13 @@ impl Candidates {
                 }
             }
         };
-        let mut candidates = Self { source, prefixes, scanned: 0, first_chunk: LONGEST_CHUNK, list };
+        let mut candidates =
+            Self { source, prefixes, scanned: 0, first_chunk: LONGEST_CHUNK, longest_chunk: LONGEST_CHUNK, list };
         if run.streams() || candidates.are_sorted() {
-            candidates.first_chunk = run.demand().saturating_add(1);
+            // One more tells that the page is not the last, and a descending read gives back the last that it reads.
+            let descends =
+                matches!(&plan.access, Access::Index(index) if index.order.is_some_and(|order| order.is_descending));
+            candidates.first_chunk = run.demand().saturating_add(1 + usize::from(descends));
         }
         Ok(candidates)
     }
@@ -96,7 +103,14 @@ impl Candidates {
     /// Every item of the container.
     pub fn in_disk_order(view: &View) -> Self {
         let source = Source::ByPosition(ByPosition::new(Stream::in_disk_order(view), false, false));
-        Self { source, prefixes: vec![Vec::new()], scanned: 0, first_chunk: LONGEST_CHUNK, list: None }
+        Self {
+            source,
+            prefixes: vec![Vec::new()],
+            scanned: 0,
+            first_chunk: DISK_ORDER_CHUNK,
+            longest_chunk: DISK_ORDER_CHUNK,
+            list: None,
+        }
     }
 
     /// Whether they come in the order of the query's rows.
@@ -116,7 +130,8 @@ impl Candidates {
             1.. if self.are_sorted() => self.scanned.abs_diff(self.first_chunk).max(self.first_chunk.div_ceil(8)),
             scanned => scanned.max(self.first_chunk),
         };
-        let (limit, unsorted) = (wanted.min(LONGEST_CHUNK), |(part, headers)| Chunk { part, headers, bound: None });
+        let (limit, unsorted) =
+            (wanted.min(self.longest_chunk), |(part, headers)| Chunk { part, headers, bound: None });
         let found = match &mut self.source {
             Source::ByKey(source) => source.next(view, limit)?.map(unsorted),
             Source::Listed(source) => source.next(view, limit)?.map(unsorted),

@@ -181,9 +181,8 @@ mod tests {
             let (ttl, body) = (Ttl::new(1 + number / 40).ok(), Body("{}".into()));
             Action::Create(Document { key, ttl, body, expire_at: None, schema: schema.clone() }).into()
         };
-        for write in store.write_all(&name, &schema, (0..4000).map(create).collect()).unwrap() {
-            write.outcome().await.unwrap();
-        }
+        let writes = store.write_all(&name, &schema, (0..4000).map(create).collect()).unwrap();
+        assert_eq!(writes.outcomes().await.flatten().count(), 4000);
 
         let view = store.inner.reader.view(&name, &Scope::All).unwrap();
         let read = |slices: usize| {

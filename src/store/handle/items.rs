@@ -3,18 +3,8 @@
 use super::store::{Store, wrong_answer};
 use crate::{
     model::{Error, ItemKey, Name, Operation, Outcome, PartitionKey, Reason, RequestUnits, Result, Schema},
-    store::command::{Answer, Command, Pending, Request},
+    store::command::{Answer, Request},
 };
-
-/// A write that is in the mailbox. Dropping it withdraws the write, if there is still time.
-pub struct PendingWrite(Pending);
-
-impl PendingWrite {
-    pub async fn outcome(self) -> Result<Outcome> {
-        let Answer::Written(outcome) = self.0.answer().await? else { return Err(wrong_answer()) };
-        Ok(outcome)
-    }
-}
 
 impl Store {
     pub async fn write(&self, name: &Name, schema: &Schema, operation: Operation) -> Result<Outcome> {
@@ -23,22 +13,6 @@ impl Store {
             return Err(wrong_answer());
         };
         Ok(outcome)
-    }
-
-    /// Queues independent writes, in order within each shard. Their outcomes have no bodies.
-    pub fn write_all(&self, name: &Name, schema: &Schema, operations: Vec<Operation>) -> Result<Vec<PendingWrite>> {
-        let share = operations.len().div_ceil(schema.shard_count.into());
-        let mut by_shard: Vec<Vec<Command>> = (0..schema.shard_count).map(|_| Vec::with_capacity(share)).collect();
-        let queue = |operation: Operation| {
-            let shard = schema.shard_of(operation.key().as_bytes());
-            let (command, pending) = Command::new(Request::BulkWrite(operation), self.ticket.clone());
-            by_shard[usize::from(shard)].push(command);
-            PendingWrite(pending)
-        };
-        let pending = operations.into_iter().map(queue).collect();
-        let sent = (0..schema.shard_count).zip(by_shard).filter(|(_, commands)| !commands.is_empty());
-        self.inner.actor.mailbox.send(sent.map(|(number, commands)| (name.shard(number), commands)))?;
-        Ok(pending)
     }
 
     pub async fn batch(

@@ -3,6 +3,7 @@
 mod admin;
 mod backlog;
 mod backup;
+mod bulk;
 mod feed;
 mod forecast;
 mod items;
@@ -18,9 +19,9 @@ pub use self::feed::FeedRead;
 pub use self::{
     backlog::Peeked,
     backup::Backup,
+    bulk::PendingWrites,
     feed::{FeedRequest, FeedWatch},
     forecast::Forecast,
-    items::PendingWrite,
     query::QueryRequest,
     reads::Found,
     stats::{Stats, SubscriptionStats},

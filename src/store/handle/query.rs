@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::store::{LongView, Store};
 use crate::{
     model::{Damage, Error, IndexState, Name, PartitionKey, RequestUnits, Result, Schema, Settings, Timestamp},
-    query::{Access, Plan, Query, QueryError, Resources, Run},
+    query::{Access, Plan, Query, Resources, Run},
     quota::{Holder, Permit},
     store::{
         candidates::{Candidates, Sequels, place_reached},
@@ -51,12 +51,6 @@ pub struct QueryPage {
     pub retrieved: Retrieved,
 }
 
-impl From<QueryError> for Error {
-    fn from(error: QueryError) -> Self {
-        Self::new(error.reason(), error.to_string())
-    }
-}
-
 /// Which shards and which kind of slot a query needs. The parsed query is not kept while it waits for that, since it
 /// can be far larger than its text.
 struct Route {
@@ -68,7 +62,7 @@ struct Route {
 }
 
 /// The page, if one trip to a thread has made it.
-type Begun = ControlFlow<QueryPage, (Progress, Scan)>;
+type Begun = ControlFlow<QueryPage, Box<(Progress, Scan)>>;
 
 struct Scan {
     feeder: Feeder,
@@ -99,9 +93,13 @@ impl Store {
         let (begun, mut slot) = self.begin_query(name, request, Arc::downgrade(&present)).await?;
         let (page, _slot) = match begun {
             Break(page) => (page, slot),
-            Continue((progress, scan)) => {
-                let (exhausted, scan) = self.scan_to_end(name, progress, scan, &mut slot).await?;
-                pool.run_alone(move || Ok((scan.finish(exhausted, &sequels)?, slot))).await?
+            // This future is large, and most queries do without it.
+            Continue(unfinished) => {
+                Box::pin(async move {
+                    let (exhausted, scan) = self.scan_to_end(name, unfinished.0, unfinished.1, &mut slot).await?;
+                    pool.run_alone(move || Ok((scan.finish(exhausted, &sequels)?, slot))).await
+                })
+                .await?
             }
         };
         self.wait_for_room(page.rows.iter().map(String::len).sum()).await.map(|()| page)
@@ -141,7 +139,7 @@ impl Store {
         let sequels = &self.inner.sequels;
         match Scan::new(view, &route.request, sequels, caller, self.ticket.deadline())?.advance(self.now())? {
             (Progress::Done { exhausted }, scan) => scan.finish(exhausted, sequels).map(Break),
-            unfinished => Ok(Continue(unfinished)),
+            unfinished => Ok(Continue(Box::new(unfinished))),
         }
     }
 
@@ -265,6 +263,9 @@ impl Scan {
         let follows_sequel = sequel.is_some() && !run.streams();
         let candidates = Candidates::new(&view, &plan, &run, sequel)?;
         let sees_all = !run.streams() && !candidates.are_sorted();
+        if matches!(plan.access, Access::Scan) {
+            run.begin_prefilter();
+        }
         if sees_all {
             run.begin_sequel();
         }

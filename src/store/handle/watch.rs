@@ -1,6 +1,6 @@
 //! Following a container's logs. A watch is only a position, so a stalled one holds nothing up.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::store::Store;
 use crate::{
@@ -17,6 +17,13 @@ use crate::{
 
 /// How many events of a shard one read looks at, however few pass the filter.
 const SCAN_EVENTS: usize = 1024;
+const FEW_EVENTS: u64 = 8;
+/// Roughly what an event takes in a reply, beside its body.
+const ENVELOPE_BYTES: usize = 300;
+/// Reads grow in a streak of full ones, which a pause this long ends.
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+const READS_PER_GROWTH: usize = 32;
+const MOST_GROWTH: usize = 8;
 
 pub struct WatchRequest {
     pub start: Start,
@@ -35,6 +42,8 @@ pub struct Watch {
     signals: Signals,
     /// Each read begins with another shard, so that a busy one cannot keep the others waiting.
     read_count: usize,
+    /// How many full reads have followed each other closely, and when the last one ended.
+    streak: (usize, Duration),
 }
 
 impl Store {
@@ -57,7 +66,16 @@ impl Store {
             });
             let mut signals = Signals::after(&view);
             signals.raise();
-            Ok(Watch { store, name, epoch: view.first().shard.epoch(), filter, cursor, signals, read_count: 0 })
+            Ok(Watch {
+                store,
+                name,
+                epoch: view.first().shard.epoch(),
+                filter,
+                cursor,
+                signals,
+                read_count: 0,
+                streak: (0, Duration::ZERO),
+            })
         })
         .await
     }
@@ -75,23 +93,48 @@ impl Watch {
     }
 
     /// Reads the next expirations up to `bytes`, perhaps none. One that is larger than that comes alone.
+    ///
+    /// Larger reads cost less for each event, but a subscriber that stalls holds the memory of one. So only a watch that
+    /// has long been read as fast as it is written gets more than `bytes`.
     pub async fn read(&mut self, bytes: usize) -> Result<Vec<Expiration>> {
         let (epoch, filter, ticket) = (self.epoch, self.filter.clone(), self.store.ticket.clone());
-        let (mut cursor, first) = (self.cursor.clone(), self.read_count);
-        let read = self.store.read_view(&self.name, Scope::All, move |view| {
+        let (count, last_end) = self.streak;
+        let count = if self.store.clock().read().monotonic < last_end + LONGEST_PAUSE { count } else { 0 };
+        let bytes = bytes * (1 + count / READS_PER_GROWTH).min(MOST_GROWTH);
+        let (start, first) = (self.cursor.clone(), self.read_count);
+        let read = move |view: View| {
             view.check_epoch(epoch)?;
+            let mut cursor = start.clone();
             let expirations = read(&view, &filter, &mut cursor, first, bytes, &ticket)?;
             let mut signals = Signals::after(&view);
-            if view.shards().iter().zip(positions(&view, &cursor)).any(|(shard, at)| at < shard.state.log.last) {
+            if unread_count(&view, &cursor) > 0 {
                 signals.raise();
             }
             Ok((expirations, cursor, signals))
-        });
-        let expirations;
-        (expirations, self.cursor, self.signals) = read.await?;
+        };
+        let expirations: Vec<Expiration>;
+        (expirations, self.cursor, self.signals) = match self.cached_view()?.map(&read) {
+            Some(outcome) if !outcome.as_ref().is_err_and(Error::is_slow_path) => outcome?,
+            _ => self.store.read_view(&self.name, Scope::All, read).await?,
+        };
+        let is_full =
+            expirations.iter().map(|each| each.item.body.0.len() + ENVELOPE_BYTES).sum::<usize>() >= bytes / 2;
+        self.streak = (if is_full { count + 1 } else { 0 }, self.store.clock().read().monotonic);
         self.read_count += 1;
         Ok(expirations)
     }
+
+    /// A watch that keeps up finds its few new events in the caches, sooner than a thread could be woken for them.
+    fn cached_view(&self) -> Result<Option<View>> {
+        let reader = &self.store.inner.reader;
+        let cached = reader.storage.cached_snapshot().filter(|_| self.filter.condition.is_none());
+        let view = cached.map(|cached| reader.view_in(cached, &self.name, &Scope::All)).transpose()?;
+        Ok(view.filter(|view| view.check_epoch(self.epoch).is_ok() && unread_count(view, &self.cursor) <= FEW_EVENTS))
+    }
+}
+
+fn unread_count(view: &View, cursor: &Cursor) -> u64 {
+    view.parts.iter().zip(positions(view, cursor)).map(|(part, at)| part.shard.state.log.last.saturating_sub(at)).sum()
 }
 
 /// A watch's own cursor has a sequence for every shard.
@@ -120,7 +163,7 @@ fn read(
             cursor.advance(settings.name.number, &settings.epochs, log.last.max(after));
             continue;
         }
-        let typical_bytes = (log.stored_bytes / log.stored_count.max(1)) as usize + 300;
+        let typical_bytes = (log.stored_bytes / log.stored_count.max(1)) as usize + ENVELOPE_BYTES;
         let limit = if filter.passes_all() { bytes.saturating_sub(taken) / typical_bytes + 1 } else { SCAN_EVENTS };
         let (mut events, mut scanned) = filter.scan(view, part, after, limit.min(SCAN_EVENTS))?;
         let mut is_full = false;

@@ -14,8 +14,8 @@ use crate::{
     store::command::Answer,
 };
 
-/// A command whose patches scan more than this may take several milliseconds, and goes to the slow lane.
-const FAST_PATCH_BYTES: usize = 1 << 20;
+/// A command whose patches or other work scan more than this may take several milliseconds, and goes to the slow lane.
+const FAST_BYTES: usize = 1 << 20;
 /// So does a turn whose conditions have taken this long.
 const FAST_JUDGING: Duration = Duration::from_millis(5);
 /// Roughly what an item takes in a reply, beside its body and its key.
@@ -30,6 +30,7 @@ impl Turn<'_> {
             return Ok(());
         }
         let headers = self.storage.headers(self.stored, &keys)?;
+        self.items.reserve(keys.len());
         self.items.extend(keys.into_iter().zip(headers.into_iter().map(Slot::new)));
 
         let mut bytes = 0;
@@ -38,7 +39,7 @@ impl Turn<'_> {
             .filter_map(|operation| self.body_read_by(operation))
             .take_while(|header| {
                 bytes += header.bytes as usize;
-                bytes <= self.share.bytes && (header.bytes as usize) < FAST_PATCH_BYTES / 2
+                bytes <= self.share.bytes && (header.bytes as usize) < FAST_BYTES / 2
             })
             .cloned()
             .collect();
@@ -69,6 +70,22 @@ impl Turn<'_> {
         let outcome = self.apply(operation);
         self.shard.state.budget.charge_user(outcome.as_ref().map_or(RequestUnits::LOOKUP, |outcome| outcome.charge));
         outcome.map(|outcome| Outcome { last_revision: self.shard.state.last_revision, ..outcome })
+    }
+
+    /// A write that is refused fails alone, and a fault fails the turn.
+    pub(super) fn write_each(&mut self, operations: &[Operation]) -> Result<Vec<Result<Outcome>>> {
+        let (mut outcomes, start) = (Vec::with_capacity(operations.len()), self.bytes);
+        for operation in operations {
+            // A small write can be much work, as when an index needs the large item that it touches.
+            if self.share.lane == Lane::Fast && self.bytes - start > FAST_BYTES {
+                return Err(Error::slow_path());
+            }
+            match self.write(operation) {
+                Err(error) if error.is_fault() => return Err(error),
+                outcome => outcomes.push(outcome.map(Outcome::without_body)),
+            }
+        }
+        Ok(outcomes)
     }
 
     pub(super) fn batch(&mut self, operations: &[Operation]) -> Result<Vec<Outcome>> {
@@ -160,7 +177,8 @@ impl Turn<'_> {
                 _ => Err(Error::item_not_found()),
             };
         };
-        if options.etag.as_ref().is_some_and(|etag| *etag != self.shard.settings.epochs.etag(live.revision)) {
+        if options.etag.as_ref().is_some_and(|etag| *etag != self.shard.settings.epochs.etag(live.revision).to_string())
+        {
             return Err(Error::stale_etag("item"));
         }
         condition.as_ref().map_or(Ok(()), |condition| self.check_condition(&**condition, &live))?;
@@ -266,7 +284,7 @@ impl Turn<'_> {
         // Each operation scans the item, and so does the check of the result. That counts even if it fails.
         let scanned = (header.bytes as usize + patch.bytes()) * (patch.operation_count() + 1);
         (self.bytes, self.patch_bytes) = (self.bytes + scanned, self.patch_bytes + scanned);
-        if self.share.lane == Lane::Fast && self.patch_bytes > FAST_PATCH_BYTES {
+        if self.share.lane == Lane::Fast && self.patch_bytes > FAST_BYTES {
             return Err(Error::slow_path());
         }
         let json = patch.apply(self.body(header)?.text()?)?;

@@ -22,7 +22,8 @@ use std::{
     time::Duration,
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, fast::RandomState};
+use indexmap::IndexMap;
 
 use self::slot::Slot;
 use super::{
@@ -98,7 +99,7 @@ struct Turn<'a> {
     /// How many bytes the present command's patches have scanned.
     patch_bytes: usize,
     effect: Effect,
-    items: HashMap<ItemKey, Slot>,
+    items: IndexMap<ItemKey, Slot, RandomState>,
     /// The items that were given a value of a unique index, by that value and their partition. One that a later
     /// command has changed or undone stays here, so its slot has the last word.
     claims: HashMap<Vec<u8>, Vec<ItemKey>>,
@@ -141,7 +142,7 @@ impl<'a> Turn<'a> {
             bytes: 0,
             patch_bytes: 0,
             effect: if stored.heartbeat_time() <= now { Effect::Durable } else { Effect::Hint },
-            items: HashMap::default(),
+            items: IndexMap::default(),
             claims: HashMap::default(),
             has_written_expired: false,
             expirations: Vec::new(),
@@ -220,9 +221,7 @@ impl<'a> Turn<'a> {
                 ticket.reserve_reply(self.reply_bytes(request.operations()))?;
                 self.write(operation).map(Answer::Written)
             }
-            Request::BulkWrite(operation) => {
-                self.write(operation).map(|outcome| Answer::Written(outcome.without_body()))
-            }
+            Request::BulkWrite(operations) => self.write_each(operations).map(Answer::BulkWritten),
             Request::Batch(operations) => {
                 ticket.reserve_reply(self.reply_bytes(operations))?;
                 self.batch(operations).map(Answer::Batch)
@@ -270,7 +269,8 @@ impl<'a> Turn<'a> {
             return Changes::new(Arc::new(self.shard), Effect::Delete);
         }
         let (entries, feed) = (self.take_entry_changes(), self.take_feed_changes());
-        let items: Vec<_> = self.items.into_values().filter_map(Slot::into_change).collect();
+        let mut items = Vec::with_capacity(self.items.len());
+        items.extend(self.items.into_values().filter_map(Slot::into_change));
         let (before, after) = (&self.stored.state, &mut self.shard.state);
         let changed =
             !(items.is_empty() && entries.is_empty() && self.expirations.is_empty() && self.leases.is_empty());

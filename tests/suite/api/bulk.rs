@@ -46,6 +46,17 @@ async fn writes_apply_in_order_across_requests() {
 }
 
 #[tokio::test]
+async fn each_write_of_one_item_that_is_expired_at_once_has_its_expiration() {
+    let node = Node::start().await;
+    let request = CreateContainerRequest { expire_at_path: "/at".to_owned(), shard_count: 3, ..Default::default() };
+    node.create_container_with(request).await.unwrap();
+    let operations = (0..60).map(|number| whole(Create, format!(r#"{{"id":"{}","at":1}}"#, number % 5))).collect();
+    let results = send(&node, vec![operations]).await.message().await.unwrap().unwrap().results;
+    assert!(results.len() == 60 && results.iter().all(|result| result.error.is_none()));
+    assert_eq!(node.watch_all().await.take(60).await.len(), 60);
+}
+
+#[tokio::test]
 async fn a_throttled_write_says_how_long_to_wait() {
     let node = Node::start().await;
     node.create_container_with(provisioned(400, None)).await.unwrap();

@@ -79,7 +79,7 @@ async fn a_page_costs_the_rows_that_it_returns() {
         ("WHERE STARTSWITH(c.kind, 'k3')", r#"index "kind": 1 range"#, 10.0),
         ("WHERE ARRAY_CONTAINS(c.tags, 't9')", r#"index "tags": 1 value"#, 6.0),
         ("ORDER BY c.total", r#"index "total": 1 range, in order"#, 11.0),
-        ("ORDER BY c.total DESC", r#"index "total": 1 range, in order"#, 19.0),
+        ("ORDER BY c.total DESC", r#"index "total": 1 range, in order"#, 12.0),
         ("WHERE c.kind = 'k1' ORDER BY c.total DESC", r#"index "kind": 1 range, in order"#, 19.0),
         ("ORDER BY c.kind DESC, c.total DESC", r#"index "kind": 1 range, in order"#, 19.0),
         ("WHERE c.user IN (1, 2)", "scan of 2 partitions", 10.0),

@@ -28,7 +28,7 @@ const LAYERS: &[&[&str]] = &[
     &["migrate"],
     &["storage"],
     &["query"],
-    &["access", "clock", "proto", "quota", "tls"],
+    &["access", "clock", "parallel", "proto", "quota", "tls"],
     &["model"],
 ];
 

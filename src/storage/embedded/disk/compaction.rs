@@ -7,17 +7,8 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    cache::Access,
-    entry::Entry,
-    file_system::ReadMode,
-    merge::{Older, Sources},
-    output::Output,
-    run::Run,
-    segment,
-    state::State,
-    table::Table,
-    tree::Tree,
-    version::Version,
+    cache::Access, entry::Entry, file_system::ReadMode, merge::Older, output::Output, run::Run, segment,
+    sources::Sources, state::State, table::Table, tree::Tree, version::Version,
 };
 use crate::model::{Error, Result};
 

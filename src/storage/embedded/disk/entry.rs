@@ -7,7 +7,7 @@
 //! The key is the first `shared` bytes of the key before it, and then the suffix. Numbers in all of
 //! the engine's files are little-endian.
 
-use std::{hint::black_box, ops::Range};
+use std::{cmp::Ordering, hint::black_box, ops::Range};
 
 use bytes::{Buf, BufMut};
 
@@ -17,6 +17,8 @@ use crate::model::{Error, Result};
 pub const LONGEST_INLINE_VALUE: usize = u8::MAX as usize;
 const HEADER_BYTES: usize = 5;
 const CACHE_LINE_BYTES: usize = 64;
+/// By the end of this much, the CPU has noticed that the reads are in order, and fetches the rest itself.
+const PREFETCHED_BYTES: usize = 2048;
 const NEW_FLAG: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +69,7 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new() -> Self {
-        Self { key: Vec::with_capacity(96), form: Form::Tombstone, value: 0..0, is_new: false }
+        Self { key: Vec::new(), form: Form::Tombstone, value: 0..0, is_new: false }
     }
 
     pub fn rewind(&mut self) {
@@ -83,26 +85,33 @@ impl Decoder {
     }
 
     /// Goes from the start to the first entry at or after `target`, and returns whether there is one.
+    pub fn seek(&mut self, bytes: &[u8], target: &[u8]) -> Result<bool> {
+        let Some((shared, suffix)) = self.skip_to(bytes, target)? else { return Ok(false) };
+        self.key.clear();
+        self.key.extend_from_slice(&target[..shared]);
+        self.key.extend_from_slice(suffix);
+        Ok(true)
+    }
+
+    /// Steps to the first entry at or after `target`. Its key is the first `shared` bytes of `target`, and the suffix.
     ///
     /// The keys that it passes are not assembled. If a key shares more with the previous key than that one
     /// shared with the target, it differs from the target at the same byte, and so sorts before it too.
-    pub fn seek(&mut self, bytes: &[u8], target: &[u8]) -> Result<bool> {
+    #[inline]
+    fn skip_to<'a>(&mut self, bytes: &'a [u8], target: &[u8]) -> Result<Option<(usize, &'a [u8])>> {
         prefetch(bytes);
         let mut matched = 0;
         while let Some((shared, suffix)) = self.step(bytes)? {
             if shared <= matched {
-                let (prefix, rest) = target.split_at(shared);
+                let rest = &target[shared..];
                 let length = shared_length(suffix, rest);
                 if suffix.get(length) >= rest.get(length) {
-                    self.key.clear();
-                    self.key.extend_from_slice(prefix);
-                    self.key.extend_from_slice(suffix);
-                    return Ok(true);
+                    return Ok(Some((shared, suffix)));
                 }
                 matched = shared + length;
             }
         }
-        Ok(false)
+        Ok(None)
     }
 
     /// Reads all of the next entry but its key, for which it returns the shared length and the suffix.
@@ -138,11 +147,20 @@ impl Decoder {
     }
 }
 
-/// Brings bytes into the CPU's cache all at once. In a search each read decides where the next one is, so
+/// The entry of a block that has this key.
+pub fn find<'a>(block: &'a [u8], key: &'a [u8]) -> Result<Option<Entry<'a>>> {
+    let mut decoder = Decoder::new();
+    let found = decoder.skip_to(block, key)?.filter(|(shared, suffix)| key[*shared..] == **suffix);
+    Ok(found.map(|_| Entry { key, form: decoder.form, value: &block[decoder.value], is_new: decoder.is_new }))
+}
+
+/// Brings the first bytes into the CPU's cache all at once. In a search each read decides where the next one is, so
 /// its cache misses would otherwise come one after another.
 #[inline]
 pub fn prefetch(bytes: &[u8]) {
-    black_box(bytes.iter().step_by(CACHE_LINE_BYTES).fold(0, |all, byte| all | byte));
+    black_box(
+        bytes[..bytes.len().min(PREFETCHED_BYTES)].iter().step_by(CACHE_LINE_BYTES).fold(0, |all, byte| all | byte),
+    );
 }
 
 /// The length of the prefix that two keys share, found a word at a time.
@@ -160,9 +178,23 @@ pub fn shared_length(one: &[u8], other: &[u8]) -> usize {
 
 /// For short keys this is faster than a call to `memcmp`.
 #[inline]
-pub fn is_before(one: &[u8], other: &[u8]) -> bool {
+pub fn compare(one: &[u8], other: &[u8]) -> Ordering {
     let length = shared_length(one, other);
-    one.get(length) < other.get(length)
+    one.get(length).cmp(&other.get(length))
+}
+
+#[inline]
+pub fn is_before(one: &[u8], other: &[u8]) -> bool {
+    compare(one, other).is_lt()
+}
+
+/// The start of a key, as numbers that are quick to compare. Where they differ, they are in the order of the keys.
+#[inline]
+pub fn abbreviate(key: &[u8]) -> (u128, u128) {
+    let mut start = [[0; 16]; 2];
+    let length = key.len().min(32);
+    start.as_flattened_mut()[..length].copy_from_slice(&key[..length]);
+    (u128::from_be_bytes(start[0]), u128::from_be_bytes(start[1]))
 }
 
 /// Locates a long value in a segment.

@@ -67,6 +67,9 @@ pub trait FileSystem: Send + Sync {
 pub trait File: Send + Sync {
     fn read_at(&self, offset: u64, length: usize, mode: ReadMode) -> io::Result<Vec<u8>>;
 
+    /// Has the disk start on bytes that are about to be read, without waiting for them. It may do nothing.
+    fn read_ahead(&self, _offset: u64, _length: u64) {}
+
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
 
     fn length(&self) -> io::Result<u64>;
@@ -162,6 +165,12 @@ impl File for fs::File {
             ReadMode::CachedOnly => return Err(io::ErrorKind::WouldBlock.into()),
         }
         Ok(bytes)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn read_ahead(&self, offset: u64, length: u64) {
+        // If it fails, the read itself reports why.
+        let _ = rustix::fs::fadvise(self, offset, std::num::NonZeroU64::new(length), rustix::fs::Advice::WillNeed);
     }
 
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {

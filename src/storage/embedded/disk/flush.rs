@@ -2,14 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{
-    cache::Access,
-    merge::{Older, Sources},
-    output::Output,
-    run::Run,
-    tree::Tree,
-    version::Version,
-};
+use super::{cache::Access, merge::Older, output::Output, run::Run, sources::Sources, tree::Tree, version::Version};
 use crate::model::Result;
 
 /// Merges the newest memtables, if there are enough of like size. Only one thread may call this.

@@ -60,6 +60,10 @@ impl DataFile {
         self.file.read_at(offset, length, mode).map_err(|error| read_error(&self.name, &error))
     }
 
+    pub fn read_ahead(&self, offset: u64, length: u64) {
+        self.file.read_ahead(offset, length);
+    }
+
     pub fn fails_checksum(&self) -> Error {
         Error::damaged(format!("engine/{} fails a checksum", self.name))
     }

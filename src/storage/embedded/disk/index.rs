@@ -78,7 +78,7 @@ impl<'a> Index<'a> {
     pub fn search(self, key: &[u8]) -> usize {
         if self.children.len() <= PREFETCHED_CHILDREN {
             prefetch(self.children.as_flattened());
-            prefetch(&self.separators[..self.separators.len().min(PREFETCHED_CHILDREN * CHILD_BYTES)]);
+            prefetch(self.separators);
         }
         let (mut first, mut count) = (0, self.children.len());
         while count > 1 {

@@ -36,6 +36,11 @@ impl Memtable {
         self.search(key).checked_sub(1).map_or(&[], |number| Index::new(&self.index).separator(number))
     }
 
+    /// The only block that can have `key`.
+    pub fn block_of(&self, key: &[u8]) -> &[u8] {
+        self.block(self.search(key)).unwrap_or_default()
+    }
+
     pub fn block(&self, number: usize) -> Option<&[u8]> {
         let block = Index::new(&self.index).child(number)?;
         self.entries.get(block.start as usize..block.end() as usize)
@@ -49,8 +54,11 @@ pub struct MemtableBuilder {
 }
 
 impl MemtableBuilder {
-    pub fn new(most_entries: usize) -> Self {
-        Self { blocks: BlockBuilder::new(most_entries), index: IndexBuilder::default() }
+    /// `bytes` is about what the entries will take. A buffer that grew to that would hold up to twice as much.
+    pub fn new(most_entries: usize, bytes: usize) -> Self {
+        let mut blocks = BlockBuilder::new(most_entries);
+        blocks.bytes.reserve_exact(bytes);
+        Self { blocks, index: IndexBuilder::default() }
     }
 
     pub fn push(&mut self, entry: Entry) -> Result<()> {
@@ -67,7 +75,8 @@ impl MemtableBuilder {
     pub fn finish(mut self, wal_end: u64) -> Memtable {
         self.end_block();
         let filter = self.blocks.take_filter();
-        let BlockBuilder { bytes, entry_count, .. } = self.blocks;
+        let BlockBuilder { mut bytes, entry_count, .. } = self.blocks;
+        bytes.shrink_to_fit();
         Memtable { entries: bytes.into(), entry_count, filter, index: self.index.finish(), wal_end }
     }
 

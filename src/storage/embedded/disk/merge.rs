@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::{
-    bloom::KeyHash,
     cache::Access,
     cursor::Cursor,
-    entry::{Entry, Form, is_before},
-    memtable::Memtable,
-    run::Run,
+    entry::{Entry, Form, compare, is_before},
+    file_system::ReadMode,
+    lookup,
+    sources::Sources,
     table::Table,
 };
 use crate::model::{Error, Result};
@@ -20,46 +18,7 @@ const FAN_IN: usize = 4;
 /// A seek reads every source, so it is tried this seldom, in case it saves nothing.
 const LOOKUPS_PER_SEEK: usize = 64;
 
-/// Both lists are oldest first, and every run is older than every memtable.
-#[derive(Clone, Copy)]
-pub struct Sources<'a> {
-    pub runs: &'a [Run],
-    pub memtables: &'a [Arc<Memtable>],
-}
-
 impl<'a> Sources<'a> {
-    pub fn entry_count(self) -> usize {
-        let memtables = self.memtables.iter().map(|memtable| memtable.entry_count);
-        self.runs.iter().map(Run::entry_count).chain(memtables).sum()
-    }
-
-    /// The newest entry of a key, which may be a tombstone.
-    pub fn find(self, key: &[u8], access: Access) -> Result<Option<Cursor<'a>>> {
-        let hash = KeyHash::of(key);
-        // Each filter costs a CPU cache miss. They overlap only if the words are all loaded before any is tested.
-        let mut candidates = SmallVec::<[_; 16]>::new();
-        for run in self.runs.iter().rev().filter(|run| !is_before(key, &run.start)) {
-            if let tables @ [table, ..] = run.tables_from(key) {
-                candidates.push((tables, table.pinned_filter_word(hash)));
-            }
-        }
-        for memtable in self.memtables.iter().rev().filter(|memtable| memtable.filter.may_hold(hash)) {
-            if let Some(cursor) = Cursor::in_memtable(memtable, key)?.filter(|cursor| cursor.key() == key) {
-                return Ok(Some(cursor));
-            }
-        }
-        for &(tables, word) in &candidates {
-            if word.is_none_or(|word| hash.matches(word))
-                && !is_before(key, &tables[0].footer.first_key)
-                && (word.is_some() || hash.matches(tables[0].filter_word(hash, access)?))
-                && let Some(cursor) = Cursor::in_tables(tables, key, access)?.filter(|cursor| cursor.key() == key)
-            {
-                return Ok(Some(cursor));
-            }
-        }
-        Ok(None)
-    }
-
     pub fn merge(self, start: &[u8], access: Access) -> Result<Merge<'a>> {
         let mut cursors = Vec::with_capacity(self.runs.len() + self.memtables.len());
         for run in self.runs {
@@ -120,7 +79,7 @@ impl<'a> Older<'a> {
             let merge = self.sources.merge(key, Access::BLOCKING)?;
             self.next_key = merge.entry().map_or(vec![u8::MAX], |next| next.key.to_vec());
         }
-        Ok(self.sources.find(key, Access::BLOCKING)?.is_some_and(|older| older.entry().form != Form::Tombstone))
+        Ok(lookup::find(self.sources, key, ReadMode::Blocking, |older| older.form != Form::Tombstone)? == Some(true))
     }
 }
 
@@ -179,7 +138,7 @@ impl<'a> Merge<'a> {
     #[inline]
     fn count_duplicates(&mut self) {
         let mut keys = self.order.iter().rev().map(|cursor| self.cursors[*cursor].key());
-        self.duplicates = keys.next().map_or(0, |least| 1 + keys.take_while(|key| *key == least).count());
+        self.duplicates = keys.next().map_or(0, |least| 1 + keys.take_while(|key| compare(key, least).is_eq()).count());
     }
 
     /// Moves the cursor at `rank` to where it belongs among those before it. Most keys of a run follow each
@@ -188,7 +147,7 @@ impl<'a> Merge<'a> {
     fn sift(&mut self, mut rank: usize) {
         while rank > 0 {
             let (other, this) = (self.order[rank - 1], self.order[rank]);
-            if (self.cursors[this].key(), other) < (self.cursors[other].key(), this) {
+            if compare(self.cursors[this].key(), self.cursors[other].key()).then(other.cmp(&this)).is_lt() {
                 break;
             }
             self.order.swap(rank - 1, rank);

@@ -7,7 +7,7 @@
 //! | [`inspection`] | `lapsedb check` |
 //! | [`background`], [`garbage`], [`compaction`], [`flush`], [`output`] | background work |
 //! | [`tree`], [`state`], [`recovery`], [`manifest`], [`space`], [`erasure`] | the current version, and when it changes |
-//! | [`version`], [`multi_get`], [`merge`], [`cursor`] | reads |
+//! | [`version`], [`multi_get`], [`merge`], [`lookup`], [`cursor`], [`sources`] | reads |
 //! | [`wal`], [`segment`], [`run`], [`table_writer`], [`table`], [`memtable`], [`cache`] | what holds the data |
 //! | [`block`], [`index`], [`bloom`], [`entry`] | encodings |
 //! | [`directory`], [`folder`], [`reserve`], [`file_system`] | files |
@@ -27,6 +27,7 @@ mod folder;
 mod garbage;
 mod index;
 mod inspection;
+mod lookup;
 mod manifest;
 mod memtable;
 mod merge;
@@ -36,6 +37,7 @@ mod recovery;
 mod reserve;
 mod run;
 mod segment;
+mod sources;
 mod space;
 mod state;
 mod table;
@@ -75,7 +77,7 @@ use self::{
     state::Backoff,
     tree::Tree,
 };
-use super::engine::{Engine, View, Write};
+use super::engine::{Engine, Meanwhile, View, Write};
 use crate::{
     clock::Clock,
     model::{Error, Result},
@@ -139,6 +141,18 @@ impl Disk {
         Ok(disk)
     }
 
+    fn sort_and_commit(&self, writes: &[Write], meanwhile: Option<Meanwhile>) -> Result<()> {
+        if writes.is_empty() {
+            return self.tree.folder.check();
+        }
+        let mut sorted: Vec<_> = writes.iter().map(|write| (entry::abbreviate(&write.key), write)).collect();
+        sorted.sort_unstable_by(|one, other| one.0.cmp(&other.0).then_with(|| one.1.key.cmp(&other.1.key)));
+        if sorted.array_windows().any(|[one, next]| one.0 == next.0 && one.1.key == next.1.key) {
+            return Err(Error::internal("one commit writes a key twice"));
+        }
+        self.tree.commit(&sorted.into_iter().map(|(_, write)| write).collect::<Vec<_>>(), meanwhile)
+    }
+
     fn save_high_water(&self) -> Result<()> {
         let mut high_water = self.high_water.lock();
         let end = self.tree.version().wal_end();
@@ -156,15 +170,11 @@ impl Engine for Disk {
     }
 
     fn commit(&self, writes: Vec<Write>) -> Result<()> {
-        if writes.is_empty() {
-            return self.tree.folder.check();
-        }
-        let mut writes: Vec<&Write> = writes.iter().collect();
-        writes.sort_unstable_by_key(|write| &write.key[..]);
-        if writes.array_windows().any(|[one, next]| one.key == next.key) {
-            return Err(Error::internal("one commit writes a key twice"));
-        }
-        self.tree.commit(&writes)
+        self.sort_and_commit(&writes, None)
+    }
+
+    fn commit_overlapping(&self, writes: Vec<Write>, meanwhile: Meanwhile) -> Result<()> {
+        self.sort_and_commit(&writes, Some(meanwhile))
     }
 
     fn blocks(&self) -> bool {

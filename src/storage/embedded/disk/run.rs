@@ -26,6 +26,13 @@ impl Run {
         &self.tables[self.tables.partition_point(|table| is_before(&table.footer.last_key, key))..]
     }
 
+    /// The table whose range has `key`.
+    #[inline]
+    pub fn table_of(&self, key: &[u8]) -> Option<&Table> {
+        let table = self.tables_from(key).first()?;
+        (!is_before(key, &table.footer.first_key) && !is_before(key, &self.start)).then_some(table)
+    }
+
     /// A key that is one or two blocks before `key`, or else empty.
     pub fn earlier_key(&self, key: &[u8]) -> Result<Vec<u8>> {
         let before = self.tables.partition_point(|table| is_before(&table.footer.first_key, key));

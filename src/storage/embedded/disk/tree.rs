@@ -24,7 +24,10 @@ use super::{
 };
 use crate::{
     model::{Error, Reason, Result},
-    storage::{EngineStatistics, embedded::engine::Write},
+    storage::{
+        EngineStatistics,
+        embedded::engine::{Meanwhile, Write},
+    },
 };
 
 /// How long a commit waits for background work before it is refused.
@@ -119,30 +122,37 @@ impl Tree {
     }
 
     /// Makes writes durable and then visible. They are in order of their keys.
-    pub fn commit(&self, writes: &[&Write]) -> Result<()> {
+    pub fn commit(&self, writes: &[&Write], mut meanwhile: Option<Meanwhile>) -> Result<()> {
         // This must come before the WAL's lock, which the collection that it waits for needs too.
         self.wait_for_room()?;
         let mut wal = self.wal.lock();
-        let outcome = match self.append(&mut wal, writes) {
+        let outcome = match self.append(&mut wal, writes, &mut meanwhile) {
             // The first attempt has released the reserve. The commit may hold deletes, which must not be refused.
-            Err(error) if error.is_disk_full() => self.append(&mut wal, writes),
+            Err(error) if error.is_disk_full() => self.append(&mut wal, writes, &mut meanwhile),
             outcome => outcome,
         };
         MutexGuard::unlock_fair(wal);
         outcome
     }
 
-    fn append(&self, wal: &mut Wal, writes: &[&Write]) -> Result<()> {
+    fn append(&self, wal: &mut Wal, writes: &[&Write], meanwhile: &mut Option<Meanwhile>) -> Result<()> {
         self.folder.check()?;
         if wal.needs_rotation() {
             self.rotate(wal)?;
             self.resize_reserve();
         }
         let (record, memtable) = wal::encode(wal.end, writes)?;
-        wal.append(&self.folder, &record)?;
+        let memtable = Arc::new(memtable);
+        // The tree itself gets the memtable only after the sync, so that no flush can write what is not durable.
+        let show = |meanwhile: &mut Meanwhile| {
+            let mut version = Version::clone(&self.version());
+            version.memtables.push(memtable.clone());
+            meanwhile(Arc::new(version));
+        };
+        wal.append(&self.folder, &record, meanwhile.as_mut().map(|meanwhile| move || show(meanwhile)))?;
         let tombstone_count = writes.iter().filter(|write| write.value.is_none()).count();
         self.update(|state| {
-            Arc::make_mut(&mut state.version).memtables.push(Arc::new(memtable));
+            Arc::make_mut(&mut state.version).memtables.push(memtable);
             state.space.count_tombstones(tombstone_count);
             state.statistics.wal_bytes += record.len() as u64;
         });

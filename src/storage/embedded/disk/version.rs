@@ -13,16 +13,18 @@ use super::{
     entry::{Entry, Form},
     file_system::ReadMode,
     folder::DataFile,
+    lookup,
     memtable::{Memtable, MemtableBuilder},
-    merge::{self, Older, Sources},
-    multi_get::multi_get,
+    merge::{self, Older},
+    multi_get,
     run::Run,
     segment::{self, Segment},
+    sources::Sources,
     table::Table,
 };
 use crate::{
     model::Result,
-    storage::embedded::engine::{View, Visit, VisitKey},
+    storage::embedded::engine::{KeyBytes, View, Visit, VisitKey},
 };
 
 /// It holds its files open, so it stays whole after they are replaced and removed.
@@ -87,10 +89,11 @@ impl Version {
     /// Makes one memtable of those from number `first` on.
     pub fn merge_memtables(&self, first: usize) -> Result<Memtable> {
         let (older, inputs) = self.memtables.split_at(first);
+        let bytes = inputs.iter().map(|memtable| memtable.bytes() as usize).sum();
         let (mut older, inputs) =
             (Older::new(Sources { memtables: older, ..self.sources() }), Sources { runs: &[], memtables: inputs });
         let (mut merge, mut output) =
-            (inputs.merge(&[], Access::Sequential)?, MemtableBuilder::new(inputs.entry_count()));
+            (inputs.merge(&[], Access::Sequential)?, MemtableBuilder::new(inputs.entry_count(), bytes));
         while let Some(entry) = merge.entry() {
             if older.need(entry) {
                 output.push(entry)?;
@@ -101,12 +104,11 @@ impl Version {
     }
 
     fn value(&self, key: &[u8], mode: ReadMode) -> Result<Option<Bytes>> {
-        let Some(cursor) = self.sources().find(key, Access::Cached(mode))? else { return Ok(None) };
-        let entry = cursor.entry();
-        Ok(match entry.pointer()? {
-            Some(pointer) => Some(segment::read(&self.segments, pointer, mode)?.into()),
-            None => (entry.form == Form::Inline).then(|| Bytes::copy_from_slice(entry.value)),
-        })
+        let read = |entry: Entry| match entry.pointer()? {
+            Some(pointer) => Ok(Some(segment::read(&self.segments, pointer, mode)?.into())),
+            None => Ok((entry.form == Form::Inline).then(|| Bytes::copy_from_slice(entry.value))),
+        };
+        lookup::find(self.sources(), key, mode, read)?.unwrap_or(Ok(None))
     }
 
     /// Visits the live entries of a range, and gives up as [`View::scan`] does.
@@ -142,8 +144,12 @@ impl View for Version {
         self.value(key, ReadMode::CachedOnly).ok()?
     }
 
+    fn get_many(&self, keys: &[KeyBytes]) -> Vec<Result<Option<Bytes>>> {
+        multi_get::by_key(self.sources(), &self.segments, keys)
+    }
+
     fn get_numbered(&self, prefix: &[u8], numbers: &[u64]) -> Vec<Result<Option<Bytes>>> {
-        multi_get(self.sources(), &self.segments, prefix, numbers)
+        multi_get::by_number(self.sources(), &self.segments, prefix, numbers)
     }
 
     fn scan(&self, range: Range<Vec<u8>>, tombstones: &mut usize, visit: Visit) -> Result<Option<Vec<u8>>> {

@@ -19,11 +19,13 @@ use super::{
 };
 use crate::{
     model::{Error, Result},
+    parallel,
     storage::embedded::engine::Write,
 };
 
 const CHECKSUM_BYTES: usize = 4;
 const HEADER_BYTES: usize = 20;
+const TYPICAL_ENTRY_BYTES: usize = 48;
 const REPLAY_BUFFER_BYTES: u64 = 256 * 1024;
 
 /// Appends to the last segment.
@@ -55,7 +57,8 @@ impl Wal {
     }
 
     /// Makes a record durable. After the error of a full disk it is certainly absent, and the WAL can be used again.
-    pub fn append(&mut self, folder: &Folder, record: &[u8]) -> Result<()> {
+    /// `meanwhile` runs once the record can be read, beside its sync.
+    pub fn append(&mut self, folder: &Folder, record: &[u8], meanwhile: Option<impl FnOnce()>) -> Result<()> {
         let Segment { start, file } = &self.segment;
         let (offset, old_length) = (self.end - start, file.length());
         let end_offset = offset + record.len() as u64;
@@ -66,7 +69,10 @@ impl Wal {
                 let padding = (self.limit - start).saturating_sub(end_offset).min(folder.mib);
                 let _ = folder.try_write(file, end_offset, &vec![0; padding as usize]);
             }
-            folder.sync(file)
+            match meanwhile {
+                Some(meanwhile) => parallel::beside(|| folder.sync(file), meanwhile),
+                None => folder.sync(file),
+            }
         });
         let Err(error) = outcome else {
             self.end += record.len() as u64;
@@ -86,7 +92,7 @@ pub fn encode(position: u64, writes: &[&Write]) -> Result<(Vec<u8>, Memtable)> {
     let estimate = writes.iter().map(|write| 2 * write.key.len() + write.value.as_ref().map_or(0, |value| value.len()));
     let mut record = Vec::with_capacity(HEADER_BYTES + estimate.sum::<usize>());
     record.resize(HEADER_BYTES, 0);
-    let mut memtable = MemtableBuilder::new(writes.len());
+    let mut memtable = MemtableBuilder::new(writes.len(), writes.len() * TYPICAL_ENTRY_BYTES);
     for Write { key, value, is_new } in writes {
         let entry = Entry { key, form: Form::Tombstone, value: &[], is_new: *is_new };
         match value {
@@ -175,7 +181,7 @@ fn rebuild(entries: &[u8], wal_end: u64) -> Result<Memtable> {
     while decoder.advance(entries)? {
         count += 1;
     }
-    let mut builder = MemtableBuilder::new(count);
+    let mut builder = MemtableBuilder::new(count, entries.len());
     decoder.rewind();
     while decoder.advance(entries)? {
         builder.push(decoder.entry(entries))?;

@@ -105,6 +105,8 @@ fn many_keys_at_once_give_what_each_gives_alone() {
         let numbers: Vec<u64> = (0..[5, 200][usize::from(round % 2)]).map(|_| random.random_range(0..350)).collect();
         let (view, alone) = (store.view(), |number: &u64| store.view().get(&key(*number)).unwrap());
         assert!(view.get_numbered(&[7], &numbers).into_iter().map(Result::unwrap).eq(numbers.iter().map(alone)));
+        let keys: Vec<_> = numbers.iter().map(|number| key(*number).into()).collect();
+        assert!(view.get_many(&keys).into_iter().map(Result::unwrap).eq(numbers.iter().map(alone)));
     }
 }
 

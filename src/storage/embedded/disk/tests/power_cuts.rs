@@ -146,7 +146,19 @@ impl Life {
     /// Returns whether the commit was acknowledged.
     fn commit(&mut self, disk: &Disk) -> std::result::Result<bool, String> {
         let mut after = self.durable.clone();
-        let outcome = disk.commit(random_writes(&mut self.random, &mut after, 4));
+        let (writes, end, mut shown) =
+            (random_writes(&mut self.random, &mut after, 4), disk.tree.version().wal_end(), None);
+        let outcome = match self.random.random_bool(0.2) {
+            true => disk.commit_overlapping(writes, &mut |view| shown = Some((view, disk.tree.version().wal_end()))),
+            false => disk.commit(writes),
+        };
+        if let Some((view, visible_end)) = shown {
+            if visible_end != end || (outcome.is_err() && !disk.has_failed()) {
+                return Err("a commit was visible before its sync, or writing went on after it failed".into());
+            } else if outcome.is_ok() && contents(&*view).is_ok_and(|found| found != after) {
+                return Err("the view during a commit is not the one that it leaves".into());
+            }
+        }
         match &outcome {
             Ok(()) => self.durable = after,
             Err(error) if !self.fake.machine().has_struck => return Err(format!("a commit fails: {error}")),
