@@ -2,8 +2,12 @@
 
 use std::error::Error;
 
-const FILES: [&str; 3] =
-    ["lapsedb/v1/admin_service.proto", "lapsedb/v1/expiration_service.proto", "lapsedb/v1/item_service.proto"];
+const FILES: [&str; 4] = [
+    "lapsedb/v1/admin_service.proto",
+    "lapsedb/v1/change_feed_service.proto",
+    "lapsedb/v1/expiration_service.proto",
+    "lapsedb/v1/item_service.proto",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../proto");

@@ -146,6 +146,8 @@ pub enum Row {
     ScanLag,
     /// Bulk writes and a mass expiry, with two indexes and with none
     Indexed,
+    /// Every other feature through each interface, at two sizes
+    Features,
     /// Upserts with each kind of change feed, against those with none
     Feed,
     /// Point reads and upserts through Cosmos DB's protocol

@@ -47,7 +47,7 @@ pub enum Metric {
     OrderLoad { indexes: usize },
     OrderExpiry { indexes: usize },
     PostgresLag { nodes: usize, shards: u32 },
-    PostgresUpsert { nodes: usize, shards: u32 },
+    PostgresUpsert { nodes: usize, shards: u32, in_flight: usize },
     SlowCommits { shards: u32 },
     SlowCommitGrowth,
     Takeover,
@@ -123,8 +123,10 @@ impl Metric {
             Self::PostgresLag { nodes, shards } => {
                 return format!("{nodes}-node PostgreSQL, {shards}-shard container: expiry lag p99");
             }
-            Self::PostgresUpsert { nodes, shards } => {
-                return format!("{nodes}-node PostgreSQL, {shards}-shard container: unary upsert, 64 in flight");
+            Self::PostgresUpsert { nodes, shards, in_flight } => {
+                return format!(
+                    "{nodes}-node PostgreSQL, {shards}-shard container: unary upsert, {in_flight} in flight"
+                );
             }
             Self::SlowCommits { shards } => {
                 return format!("PostgreSQL with 1 s added to each commit, {shards}-shard container: bulk upsert");

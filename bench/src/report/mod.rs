@@ -1,11 +1,12 @@
 //! Collects figures, and presents them as a table and a plot.
 
+mod features;
 mod isolation;
 mod metric;
 mod plot;
 mod table;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 pub use isolation::CaseFigures;
 pub use metric::Metric;
@@ -19,6 +20,7 @@ use crate::{
 pub struct Report {
     cells: BTreeMap<(Metric, System), Cell>,
     cases: Vec<CaseFigures>,
+    features: features::Features,
 }
 
 /// All that is known of one metric on one system.
@@ -71,11 +73,18 @@ impl Report {
         self.cases.push(figures);
     }
 
+    /// Adds the time of one feature. The features come in the same order at each size, the smaller first.
+    pub fn record_feature(&mut self, title: &'static str, items: u64, time: Duration) {
+        eprintln!("{}: {title}, of {} items: {time:.1?}", System::Lapsedb, grouped(items));
+        self.features.add(title, items, time);
+    }
+
     /// The results in Markdown.
     pub fn table(&self, options: &Options) -> String {
-        let main = (self.cases.is_empty() || !self.cells.is_empty()).then(|| table::render(self, options));
         let cases = (!self.cases.is_empty()).then(|| isolation::render(&self.cases, options));
-        main.into_iter().chain(cases).collect::<Vec<_>>().join("\n")
+        let others: Vec<_> = self.features.render().into_iter().chain(cases).collect();
+        let main = (others.is_empty() || !self.cells.is_empty()).then(|| table::render(self, options));
+        main.into_iter().chain(others).collect::<Vec<_>>().join("\n")
     }
 
     /// The lag distributions in SVG, if any were measured.

@@ -11,7 +11,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use hmac::{Hmac, KeyInit, Mac};
 use http_body_util::{BodyExt, Full};
 use hyper::{
-    Request,
+    Request, Response,
     client::conn::http1::{self, SendRequest},
 };
 use hyper_util::rt::TokioIo;
@@ -81,14 +81,14 @@ async fn measure(trial: &mut Trial<'_>, store: &impl Store, over_grpc: bool) -> 
 }
 
 #[derive(Clone)]
-struct Client {
+pub struct Client {
     host: Arc<str>,
     key: Hmac<Sha256>,
     connections: Arc<[Mutex<SendRequest<Full<Bytes>>>]>,
 }
 
 impl Client {
-    async fn connect(address: SocketAddr) -> Result<Self> {
+    pub async fn connect(address: SocketAddr) -> Result<Self> {
         let mut connections = Vec::new();
         for _ in 0..IN_FLIGHT {
             let socket = TcpStream::connect(address).await?;
@@ -110,9 +110,25 @@ impl Client {
         item: Option<&str>,
         body: Option<String>,
     ) -> Result<Bytes> {
-        let (method, link, path) = match (&body, item) {
-            (None, Some(id)) => ("GET", format!("{parent}/{kind}/{id}"), format!("/{parent}/{kind}/{id}")),
-            _ => ("POST", parent.to_owned(), format!("/{parent}/{kind}").replace("//", "/")),
+        let key = item.map(|id| format!(r#"["{id}"]"#));
+        let mut headers = Vec::from_iter(key.as_deref().map(|key| ("x-ms-documentdb-partitionkey", key)));
+        headers.extend((item.is_some() && body.is_some()).then_some(("x-ms-documentdb-is-upsert", "true")));
+        let item = item.filter(|_| body.is_none());
+        Ok(self.exchange(lane, (parent, kind, item), &headers, body).await?.into_body())
+    }
+
+    /// Gets an item of `parent` or its list of `kind`, or with a `body` posts that.
+    pub async fn exchange(
+        &self,
+        lane: usize,
+        (parent, kind, item): (&str, &str, Option<&str>),
+        headers: &[(&str, &str)],
+        body: Option<String>,
+    ) -> Result<Response<Bytes>> {
+        let method = if body.is_some() { "POST" } else { "GET" };
+        let (link, path) = match item {
+            Some(id) => (format!("{parent}/{kind}/{id}"), format!("/{parent}/{kind}/{id}")),
+            None => (parent.to_owned(), format!("/{parent}/{kind}").replace("//", "/")),
         };
         let date = httpdate::fmt_http_date(SystemTime::now());
         let text = format!("{}\n{kind}\n{link}\n{}\n\n", method.to_lowercase(), date.to_lowercase());
@@ -122,18 +138,15 @@ impl Client {
                 "authorization",
                 format!("type%3Dmaster%26ver%3D1.0%26sig%3D{}", signature.replace('+', "%2B")),
             );
-        if let Some(id) = item {
-            request = request.header("x-ms-documentdb-partitionkey", format!(r#"["{id}"]"#));
-        }
-        if item.is_some() && body.is_some() {
-            request = request.header("x-ms-documentdb-is-upsert", "true");
+        for (name, value) in headers {
+            request = request.header(*name, *value);
         }
         let mut connection = self.connections[lane % IN_FLIGHT].lock().await;
         connection.ready().await?;
         let (head, body) = connection.send_request(request.body(body.unwrap_or_default().into())?).await?.into_parts();
         let body = body.collect().await?.to_bytes();
         ensure!(head.status.is_success(), "{}: {}", head.status, String::from_utf8_lossy(&body));
-        Ok(body)
+        Ok(Response::from_parts(head, body))
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use super::{
-    cosmos,
+    cosmos, features,
     lapsedb::{Client, Node, RESIDENT},
     lapsedb_orders,
 };
@@ -22,7 +22,7 @@ const WRITES_BEFORE_CRASH: Duration = Duration::from_secs(1);
 
 pub async fn run(mut trial: Trial<'_>) -> Result<()> {
     let needs_residents = |row: Row| {
-        !matches!(row, Row::Cosmos | Row::Feed | Row::Overload | Row::Isolation)
+        !matches!(row, Row::Cosmos | Row::Features | Row::Feed | Row::Overload | Row::Isolation)
             && !subscriptions::ROWS.contains(&row)
             && !lapsedb_orders::ROWS.contains(&row)
     };
@@ -40,6 +40,9 @@ pub async fn run(mut trial: Trial<'_>) -> Result<()> {
     }
     if trial.options.has_row(Row::Cosmos) {
         cosmos::run_front(&mut trial).await?;
+    }
+    if trial.options.has_row(Row::Features) {
+        features::run(&mut trial).await?;
     }
     if trial.options.has_row(Row::Overload) {
         on_new_node(&mut trial, async |trial, node| trial.overload(node).await).await?;

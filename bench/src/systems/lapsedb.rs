@@ -36,6 +36,7 @@ const PULL_COUNT: i32 = 1000;
 pub struct Node {
     pub process: Process,
     pub address: SocketAddr,
+    pub http_address: SocketAddr,
 }
 
 impl Node {
@@ -51,7 +52,7 @@ impl Node {
             .args(["serve", "--listen", &address.to_string()])
             .args(["--http-listen", &http_address.to_string()])
             .args(flags);
-        let mut node = Self { process: Process::spawn(command)?, address };
+        let mut node = Self { process: Process::spawn(command)?, address, http_address };
         node.ready().await?;
         Ok(node)
     }

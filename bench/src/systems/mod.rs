@@ -4,6 +4,7 @@ pub mod ceiling;
 mod cosmos;
 mod embedded;
 pub mod etcd;
+mod features;
 pub mod lapsedb;
 mod lapsedb_orders;
 mod mongodb;

@@ -26,14 +26,15 @@ use crate::{
     work::{CONNECTIONS, IN_FLIGHT, Trial},
 };
 
-/// Counts of nodes, and of the shards of the container that they all write.
-const LAYOUTS: [(usize, u32); 3] = [(1, 1), (3, 1), (3, SHARDS)];
+/// Counts of nodes, of the shards of the container that they all write, and of the writes in flight on all of them.
+const LAYOUTS: [(usize, u32, usize); 4] =
+    [(1, 1, IN_FLIGHT), (3, 1, IN_FLIGHT), (3, SHARDS, IN_FLIGHT), (3, SHARDS, 3 * IN_FLIGHT)];
 const USER: &str = "bench";
 /// The user and group `nobody`, who runs PostgreSQL in place of root, which it refuses.
 const NOBODY: u32 = 65534;
 /// Room for the clients and the data. Durability keeps its defaults.
 const SETTINGS: [&str; 4] =
-    ["max_connections=300", "shared_buffers=2GB", "max_wal_size=8GB", "unix_socket_directories="];
+    ["max_connections=400", "shared_buffers=2GB", "max_wal_size=8GB", "unix_socket_directories="];
 
 const CREATE_TABLE: &str = "CREATE TABLE plain_items (id text PRIMARY KEY, body text NOT NULL);";
 const FILL_TABLE: &str = "INSERT INTO plain_items \
@@ -69,7 +70,7 @@ pub async fn run(trial: Trial<'_>) -> Result<()> {
 
 async fn measure(mut trial: Trial<'_>, database: &Database, server: &Process, nodes: &mut Vec<Node>) -> Result<()> {
     let mut loaded = Vec::new();
-    for (count, shards) in LAYOUTS {
+    for (count, shards, in_flight) in LAYOUTS {
         while nodes.len() < count {
             nodes.push(Node::start(&trial.options.server, "--postgres", &database.url).await?);
         }
@@ -90,17 +91,19 @@ async fn measure(mut trial: Trial<'_>, database: &Database, server: &Process, no
             loaded.push(shards);
         }
 
-        trial.lag(&client, Metric::PostgresLag { nodes: count, shards }).await?;
-        let metric = Metric::PostgresUpsert { nodes: count, shards };
+        if in_flight == IN_FLIGHT {
+            trial.lag(&client, Metric::PostgresLag { nodes: count, shards }).await?;
+        }
+        let metric = Metric::PostgresUpsert { nodes: count, shards, in_flight };
         // Both sides start from a checkpoint, after which a page's first write costs the most.
         if trial.options.has_row(Row::Upsert) {
             database.execute("CHECKPOINT;").await?;
             let window = trial.options.run_length() * trial.options.runs;
-            tokio::try_join!(trial.upsert(&client, metric), profile(database, server, nodes, window))?;
+            tokio::try_join!(trial.upsert_from(&client, metric, in_flight), profile(database, server, nodes, window))?;
             database.execute("CHECKPOINT;").await?;
         }
         for _ in trial.runs(Row::Upsert) {
-            let per_second = database.upserts(trial.options.seconds).await?;
+            let per_second = database.upserts(trial.options.seconds, in_flight).await?;
             trial.report.record(metric, System::Postgres, per_second);
         }
     }
@@ -182,8 +185,8 @@ impl Database {
     }
 
     /// Returns the upserts a second.
-    async fn upserts(&self, seconds: u64) -> Result<f64> {
-        let arguments = [format!("--client={IN_FLIGHT}"), format!("--jobs={CONNECTIONS}"), format!("--time={seconds}")];
+    async fn upserts(&self, seconds: u64, clients: usize) -> Result<f64> {
+        let arguments = [format!("--client={clients}"), format!("--jobs={CONNECTIONS}"), format!("--time={seconds}")];
         let output = self.pgbench(UPSERT, &arguments).await?;
         output
             .lines()

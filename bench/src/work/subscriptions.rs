@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashSet,
-    process::Command,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
@@ -19,7 +18,7 @@ use super::{BulkStore, Expirations, Store, Trial, bounded, first_batches, webhoo
 use crate::{
     item::{self, Item},
     options::{Row, System},
-    process::{self, Process},
+    process,
     proto::{self, admin_service_client::AdminServiceClient, expiration_service_client::ExpirationServiceClient},
     report::Metric,
     stats::{Figure, percentile},
@@ -40,12 +39,9 @@ const POLL: Duration = Duration::from_millis(5);
 impl Trial<'_> {
     pub async fn subscription_rows(&mut self) -> Result<()> {
         let directory = process::data_directory(&self.options.directory)?;
-        let [address, _] = process::free_addresses()?;
-        let mut command = Command::new(std::path::absolute(&self.options.server)?);
-        command.args(["serve", "--listen", &address.to_string(), "--http-listen", "off", "--push-allow", "127.0.0.1"]);
-        command.arg("--data-dir").arg(directory.path().join("data"));
-        let mut node = Node { process: Process::spawn(command)?, address };
-        node.ready().await?;
+        let data = directory.path().join("data");
+        let flags = ["--data-dir".as_ref(), data.as_os_str(), "--push-allow".as_ref(), "127.0.0.1".as_ref()];
+        let node = Node::start_with(&self.options.server, flags).await?;
         self.measure_subscriptions(&node).await.with_context(|| node.process.log_tail())
     }
 

@@ -58,8 +58,12 @@ impl Trial<'_> {
     }
 
     pub async fn upsert(&mut self, store: &impl Store, metric: Metric) -> Result<()> {
+        self.upsert_from(store, metric, in_flight(1)).await
+    }
+
+    pub async fn upsert_from(&mut self, store: &impl Store, metric: Metric, lane_count: usize) -> Result<()> {
         for _ in self.runs(Row::Upsert) {
-            let written = upserts(store, self.items, self.options.run_length(), None).await?;
+            let written = upserts_from(store, self.items, self.options.run_length(), None, lane_count).await?;
             if self.system != System::Ceiling {
                 written.read_back(store).await?;
             }
@@ -114,12 +118,22 @@ pub async fn gets(store: &impl Store, items: u64, length: Duration) -> Result<f6
 
 /// Upserts for `length`: `pace` a second, or else as fast as the store allows.
 pub async fn upserts(store: &impl Store, items: u64, length: Duration, pace: Option<u32>) -> Result<Written> {
+    upserts_from(store, items, length, pace, in_flight(1)).await
+}
+
+async fn upserts_from(
+    store: &impl Store,
+    items: u64,
+    length: Duration,
+    pace: Option<u32>,
+    lane_count: usize,
+) -> Result<Written> {
     let (store, revision) = (store.clone(), next_revision());
     let upsert = move |lane, index| {
         let store = store.clone();
         async move { store.upsert(lane, Item::resident(index, revision)).await.map(drop) }
     };
-    let (per_second, sample) = drive(items, in_flight(1), length, pace, upsert).await?;
+    let (per_second, sample) = drive(items, lane_count, length, pace, upsert).await?;
     Ok(Written { per_second, revision, sample })
 }
 
