@@ -102,7 +102,7 @@ fn resource(owner: &Settings) -> Value {
 /// The containers and database records that have an offer.
 async fn owners(request: &Request<'_>) -> Result<Vec<Arc<Settings>>> {
     let mut all = request.catalog.everything().await?;
-    all.retain(|settings| settings.throughput.per_second() > 0);
+    all.retain(|settings| !settings.throughput.is_serverless());
     Ok(all)
 }
 

@@ -99,6 +99,10 @@ impl Throughput {
     pub fn per_second(self) -> i32 {
         self.0
     }
+
+    pub fn is_serverless(self) -> bool {
+        self.0 == 0
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -13,8 +13,8 @@
 //! server, and is not disturbed when other items come and go.
 //!
 //! A [`Plan`] says which items the caller need push: from what the filter says of them (`constraint`), and from
-//! what the secondary indexes hold (`entry`). A query that must read all of them passes over most by their text (`prefilter`), and leaves a [`Sequel`]
-//! for its later pages.
+//! what the secondary indexes hold (`entry`). A query that must read all of them passes over most by their text
+//! (`prefilter`), and leaves a [`Sequel`] for its later pages.
 //!
 //! Everything has a limit: the text, its nesting, the work on one item (`budget`), the memory of a
 //! sort (`window`) and the size of a page.

@@ -260,7 +260,7 @@ impl Decided {
     /// exists, or does not, is answered at once. Nor with a provisioned budget, whose copy for readers must follow
     /// each commit before the next turn bills it.
     fn can_be_built_on(&self) -> bool {
-        self.shard.settings.throughput.per_second() == 0
+        self.shard.settings.throughput.is_serverless()
             && self.answered.iter().all(|(command, _)| command.request.rendezvous().is_none())
     }
 }

@@ -33,7 +33,7 @@ impl Prescan {
         let rest =
             view.item_count().saturating_sub(scanned as u64).min(items_per_row.saturating_mul(run.demand() as u64));
         // A provisioned container's page must end when its budget does.
-        view.settings().throughput.per_second() == 0
+        view.settings().throughput.is_serverless()
             && scanned >= SMALLEST_SAMPLE
             && items_per_row > 2 * RANDOM_READ_COST
             && rest * RANDOM_READ_COST > view.item_count()

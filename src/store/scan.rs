@@ -144,7 +144,7 @@ impl Feeder {
         };
         let Some(Chunk { part, mut headers, mut bound }) = chunk else { return Ok(None) };
         // A query that is throttled comes back to its batch many times, and would read the same bodies again.
-        let is_serverless = self.view.settings().throughput.per_second() == 0;
+        let is_serverless = self.view.settings().throughput.is_serverless();
         let shared = self.view.snapshot.share().filter(|_| self.reads_body && is_serverless);
         let limit = if shared.is_some() { UNREAD_BATCH_BYTES } else { BATCH_BYTES };
         let (count, _) = cut(&headers, limit, |header| if self.reads_body { header.bytes as usize } else { 0 });

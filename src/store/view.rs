@@ -75,6 +75,11 @@ impl Reader {
         self.view_in(self.storage.snapshot()?, name, scope)
     }
 
+    /// A view whose reads never wait, and fail with `Error::slow_path` instead. `None` if storage has no such reads.
+    pub fn cached_view(&self, name: &Name, scope: &Scope) -> Result<Option<View>> {
+        self.storage.cached_snapshot().map(|snapshot| self.view_in(snapshot, name, scope)).transpose()
+    }
+
     pub fn view_in(&self, snapshot: Box<dyn Snapshot>, name: &Name, scope: &Scope) -> Result<View> {
         let shards: SmallVec<[Arc<Shard>; 1]> = match scope {
             Scope::All => snapshot.shards_of(name)?.into(),

@@ -33,8 +33,8 @@ impl Store {
     pub async fn get(&self, name: &Name, address: &Address) -> Result<(Item, RequestUnits)> {
         let scope = Scope::Of(address.key().clone());
         // Most gets are of a small, live item in a cache, and take less time than handing them to a thread.
-        if let Some(snapshot) = self.inner.reader.storage.cached_snapshot() {
-            match get(&self.inner.reader.view_in(snapshot, name, &scope)?, address, &self.ticket) {
+        if let Some(view) = self.inner.reader.cached_view(name, &scope)? {
+            match get(&view, address, &self.ticket) {
                 Ok(Some(found)) => return Ok(found),
                 Err(error) if !error.is_slow_path() => return Err(error),
                 Ok(None) | Err(_) => {}
@@ -77,7 +77,7 @@ fn get(view: &View, address: &Address, ticket: &Ticket) -> Result<Option<(Item, 
     let Some(header) = header.filter(|header| part.is_live(header)) else {
         return part.spend(RequestUnits::LOOKUP).and(Err(Error::item_not_found()));
     };
-    if shard.settings.throughput.per_second() > 0 {
+    if !shard.settings.throughput.is_serverless() {
         // A get that will be throttled must not read its body first.
         part.spend(RequestUnits(0.0))?;
     }

@@ -126,9 +126,10 @@ impl Watch {
 
     /// A watch that keeps up finds its few new events in the caches, sooner than a thread could be woken for them.
     fn cached_view(&self) -> Result<Option<View>> {
-        let reader = &self.store.inner.reader;
-        let cached = reader.storage.cached_snapshot().filter(|_| self.filter.condition.is_none());
-        let view = cached.map(|cached| reader.view_in(cached, &self.name, &Scope::All)).transpose()?;
+        if self.filter.condition.is_some() {
+            return Ok(None);
+        }
+        let view = self.store.inner.reader.cached_view(&self.name, &Scope::All)?;
         Ok(view.filter(|view| view.check_epoch(self.epoch).is_ok() && unread_count(view, &self.cursor) <= FEW_EVENTS))
     }
 }

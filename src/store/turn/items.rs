@@ -177,7 +177,10 @@ impl Turn<'_> {
                 _ => Err(Error::item_not_found()),
             };
         };
-        if options.etag.as_ref().is_some_and(|etag| *etag != self.shard.settings.epochs.etag(live.revision).to_string())
+        if options
+            .etag
+            .as_ref()
+            .is_some_and(|etag| *etag != String::from(self.shard.settings.epochs.etag(live.revision)))
         {
             return Err(Error::stale_etag("item"));
         }
