@@ -40,8 +40,8 @@ struct Progress {
     position: Option<Vec<u8>>,
 }
 
-/// What few queries need. It follows the [`Progress`], unless it is empty.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+/// It follows the [`Progress`] in a token, and may be left out.
+#[derive(Debug, Default, Serialize, Deserialize)]
 struct Extras {
     random_seed: u64,
     /// Items after the position in which a page ended: the hash of the key, and how many rows were
@@ -201,10 +201,7 @@ impl Pager {
     /// Ends the page. `has_more` says whether there may be rows that were never offered.
     pub fn finish(self, has_more: bool) -> Result<Page, QueryError> {
         let continues = (has_more || self.has_declined) && !self.is_finished();
-        let resume = continues.then(|| match self.extras == Extras::default() {
-            true => postcard::to_stdvec(&self.progress),
-            false => postcard::to_stdvec(&(&self.progress, &self.extras)),
-        });
+        let resume = continues.then(|| postcard::to_stdvec(&(&self.progress, &self.extras)));
         Ok(Page { rows: self.rows, resume: resume.transpose().map_err(|_| QueryError::InvalidPageToken)? })
     }
 

@@ -60,7 +60,7 @@ impl Run {
         self.pager.position()
     }
 
-    /// What every page takes from the first: its time, and the seed of `RAND()`.
+    /// What every page takes from the first: its time, and a random number.
     pub fn first_page(&self) -> (i64, u64) {
         (self.pager.now_millis(), self.pager.random_seed())
     }

@@ -7,16 +7,12 @@ use std::{
         ControlFlow::{Break, Continue},
         Range,
     },
-    sync::{
-        Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Weak,
 };
 
 use super::{
     candidates::{Candidates, Chunk},
     cut::cut,
-    prescan::Prescan,
     view::{ShardView, View},
 };
 use crate::{
@@ -45,18 +41,18 @@ pub struct Feeder {
 
 /// Some live items of one shard.
 pub struct Batch {
-    part: ShardView,
+    pub part: ShardView,
     /// Its index in [`View::parts`].
-    part_index: usize,
-    headers: Vec<Header>,
+    pub part_index: usize,
+    pub headers: Vec<Header>,
     /// One for each header.
-    ranks: Vec<ItemKey>,
+    pub ranks: Vec<ItemKey>,
     bodies: Bodies,
     /// How many have been judged.
     judged_count: usize,
     bound: Option<Vec<u8>>,
     /// How many items the scan has looked at by its end.
-    scanned: usize,
+    pub scanned: usize,
 }
 
 enum Bodies {
@@ -82,8 +78,6 @@ pub struct Judge {
     pub damage: Option<Damage>,
     /// It is gone once the caller has left.
     pub caller: Weak<()>,
-    /// While there is one, it takes the batches and the run does not.
-    pub prescan: Option<Prescan>,
 }
 
 pub enum Progress {
@@ -96,30 +90,28 @@ pub enum Progress {
 }
 
 impl Batch {
-    /// Goes through the items that have not been judged. `prepare` gets each one's header and body, which is `None` if
-    /// it is damaged, on any thread. `consume` then gets the item's place and that result, in order.
-    fn visit<T: Send, B>(
-        &self,
-        prepare: impl Fn(&Header, Option<Body>) -> T + Sync,
-        mut consume: impl FnMut(usize, T) -> Result<Option<B>>,
-    ) -> Result<Option<B>> {
+    /// The bodies of the items in these places. A damaged one is `None`.
+    pub fn bodies(&self, places: Range<usize>) -> Result<Vec<Option<Body>>> {
+        match &self.bodies {
+            Bodies::Unneeded => Ok(vec![Some(Body::default()); places.len()]),
+            Bodies::Read(bodies) => Ok(bodies[places].to_vec()),
+            Bodies::Unread(snapshot) => snapshot.bodies(&self.part.shard, &self.headers[places]),
+        }
+    }
+
+    /// Gives `judge` the place and the body of each item that has not been judged, in order.
+    fn visit(&self, mut judge: impl FnMut(usize, Option<Body>) -> Result<Option<Stop>>) -> Result<Option<Stop>> {
         let (first, count) = (self.judged_count, self.headers.len() - self.judged_count);
         let read = |part: Range<usize>| {
             let places = first + part.start..first + part.end;
-            let headers = &self.headers[places.clone()];
-            let bodies = match &self.bodies {
-                Bodies::Unneeded => vec![Some(Body::default()); headers.len()],
-                Bodies::Read(bodies) => bodies[places.clone()].to_vec(),
-                Bodies::Unread(snapshot) => snapshot.bodies(&self.part.shard, headers)?,
-            };
-            Ok(places.zip(headers.iter().zip(bodies).map(|(header, body)| prepare(header, body))).collect())
+            Ok(places.clone().zip(self.bodies(places)?))
         };
         let part_length = match self.bodies {
             Bodies::Unread(_) => count.div_ceil(PARTS_PER_BATCH).max(SHORTEST_PART),
             Bodies::Read(_) | Bodies::Unneeded => count,
         };
-        let flow = parallel::in_order(count, part_length, read, |part: Result<Vec<(usize, T)>>| {
-            let end = part.map(|part| part.into_iter().find_map(|(place, each)| consume(place, each).transpose()));
+        let flow = parallel::in_order(count, part_length, read, |part| {
+            let end = part.map(|mut part| part.find_map(|(place, body)| judge(place, body).transpose()));
             end.unwrap_or_else(|error| Some(Err(error))).map_or(Continue(()), Break)
         });
         flow.break_value().transpose()
@@ -166,11 +158,8 @@ impl Feeder {
 impl Judge {
     /// Items are judged at their view's time, and paid for at `now`. No batch is the end of the scan.
     pub fn take(&mut self, batch: Option<Batch>, now: Timestamp) -> Result<Progress> {
-        if self.prescan.is_some() {
-            return self.list_matches(batch, now).map(|()| Progress::More);
-        }
         let Some(batch) = batch else { return Ok(Progress::Done { exhausted: true }) };
-        Ok(match (batch.visit(|_, body| body, |place, body| self.take_item(&batch, place, body, now))?, &batch.bound) {
+        Ok(match (batch.visit(|place, body| self.take_item(&batch, place, body, now))?, &batch.bound) {
             (Some(Stop::PageEnds), _) => Progress::Done { exhausted: false },
             (Some(Stop::Throttled(error, judged_count)), _) => {
                 Progress::Throttled(error, Box::new(Batch { judged_count, ..batch }))
@@ -204,51 +193,6 @@ impl Judge {
         let flow = self.run.push_item(Stored::Parts(&shard.settings, header, &body), batch.ranks[place].as_bytes())?;
         Ok(flow.is_break().then_some(Stop::PageEnds))
     }
-
-    /// It pays for the items that it rules out. The others are paid for when the run takes them.
-    fn list_matches(&mut self, batch: Option<Batch>, now: Timestamp) -> Result<()> {
-        let Self { run, retrieved, caller, prescan: Some(prescan), .. } = self else { return Ok(()) };
-        let Some(batch @ &Batch { part: ShardView { ref shard, ref local, .. }, part_index, .. }) = batch.as_ref()
-        else {
-            prescan.has_seen_all = true;
-            return Ok(());
-        };
-        // An item that is damaged, or on which the query fails, is left to the run, which reports it in its place.
-        // After a failure no more are tried, since each might take as long to fail.
-        let (has_failed, mut cost) = (AtomicBool::new(false), RequestUnits(0.0));
-        let has_rows = |header: &Header, body: Option<Body>| {
-            if has_failed.load(Relaxed) || caller.strong_count() == 0 {
-                return None;
-            }
-            let has_rows =
-                body.map_or(Some(true), |body| run.has_rows_of(Stored::Parts(&shard.settings, header, &body)));
-            if has_rows.is_none() {
-                has_failed.store(true, Relaxed);
-            }
-            has_rows
-        };
-        let failure = batch.visit(has_rows, |place, has_rows| {
-            let (header, rank) = (&batch.headers[place], &batch.ranks[place]);
-            match has_rows {
-                None => return Ok(Some(())),
-                _ if prescan.list.has_passed(part_index, rank) => {}
-                Some(true) => prescan.list.push(part_index, rank, &header.key),
-                Some(false) => {
-                    cost += RequestUnits::read(header.bytes);
-                    retrieved.add(header);
-                }
-            }
-            Ok(None)
-        })?;
-        // Spending fails only if the container has been given a budget meanwhile.
-        let is_paid = local.spend(shard, now, cost).is_ok();
-        self.charge += if is_paid { cost } else { RequestUnits(0.0) };
-        if failure.is_some() || !is_paid {
-            prescan.list.abandon();
-        }
-        prescan.check_pace(batch.scanned, now);
-        Ok(())
-    }
 }
 
 /// The items that a page has judged.
@@ -259,7 +203,7 @@ pub struct Retrieved {
 }
 
 impl Retrieved {
-    fn add(&mut self, header: &Header) {
+    pub fn add(&mut self, header: &Header) {
         (self.count, self.bytes) = (self.count + 1, self.bytes + u64::from(header.bytes));
     }
 }

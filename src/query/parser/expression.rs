@@ -275,10 +275,7 @@ fn call(input: &mut Input<'_>) -> Parsed<Expression> {
         "ALL" => all(input),
         "EXPIRE_TIME" => item_call(input, ItemFunction::ExpireTime),
         "DOCUMENTID" => item_call(input, ItemFunction::DocumentId),
-        "RAND" => {
-            input.state.calls_random = true;
-            arguments(input, name, 0..=0).map(|_| Term::Random(name.offset).into())
-        }
+        "RAND" => arguments(input, name, 0..=0).map(|_| Term::Random(name.offset).into()),
         "IIF" => arguments(input, name, 3..=3).map(|mut operands| {
             let mut condition = operands.remove(0);
             condition.push(Operator::Conditional, operands);

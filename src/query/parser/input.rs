@@ -34,7 +34,6 @@ pub struct State<'a> {
     /// Reads a subquery and its closing bracket. The grammar of expressions cannot import it, since
     /// the grammar of statements imports that one.
     pub subquery: fn(&mut Input<'_>) -> Parsed<Box<Statement>>,
-    pub calls_random: bool,
     /// Bounds the work of compiling regular expressions.
     pub budget: Budget,
 }

@@ -35,7 +35,7 @@ pub struct Checked<T> {
     pub syntax: T,
     /// Compact JSON texts, by [`Term::Parameter`].
     pub parameters: Vec<String>,
-    /// Zero unless it calls `RAND()`.
+    /// For `RAND()`. It also tells apart two runs of one query.
     pub random_seed: u64,
 }
 
@@ -95,7 +95,6 @@ fn parse<T>(
             depth: 0,
             allows_aggregates: false,
             subquery,
-            calls_random: false,
             budget: Budget::default(),
         },
     };
@@ -103,8 +102,7 @@ fn parse<T>(
         Failure::Refused(error) => *error,
         Failure::Declined => unexpected(&input, "something else"),
     })?;
-    let random_seed = if input.state.calls_random { rand::random() } else { 0 };
-    Ok(Checked { syntax, parameters: values, random_seed })
+    Ok(Checked { syntax, parameters: values, random_seed: rand::random() })
 }
 
 fn end(input: &Input<'_>, expected: &str) -> Parsed<()> {

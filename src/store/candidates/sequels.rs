@@ -9,7 +9,7 @@ use crate::query::Sequel;
 const MOST_BYTES: usize = 64 << 20;
 const MOST_SEQUELS: usize = 256;
 
-/// The one that was used longest ago comes first. Each has a hash of its query and the time of its first page.
+/// The one that was used longest ago comes first. Each has a hash of its query and of what its first page drew.
 #[derive(Default)]
 pub struct Sequels(Mutex<VecDeque<(u128, Arc<Sequel>)>>);
 

@@ -15,6 +15,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::store::{LongView, Store};
 use crate::{
+    clock::Clock,
     model::{Damage, Error, IndexState, Name, PartitionKey, RequestUnits, Result, Schema, Settings, Timestamp},
     query::{Access, Plan, Query, Resources, Run},
     quota::{Holder, Permit},
@@ -22,7 +23,7 @@ use crate::{
         candidates::{Candidates, Sequels, place_reached},
         expiry,
         lanes::LONGEST_WAIT,
-        prescan::Prescan,
+        prescan,
         scan::{Batch, Feeder, Judge, Progress, Retrieved},
         view::{Scope, ShardView, View},
     },
@@ -137,7 +138,9 @@ impl Store {
             return Err(Error::container_recreated());
         }
         let sequels = &self.inner.sequels;
-        match Scan::new(view, &route.request, sequels, caller, self.ticket.deadline())?.advance(self.now())? {
+        match Scan::new(view, &route.request, sequels, caller, self.ticket.deadline())?
+            .advance(self.now(), self.clock())?
+        {
             (Progress::Done { exhausted }, scan) => scan.finish(exhausted, sequels).map(Break),
             unfinished => Ok(Continue(Box::new(unfinished))),
         }
@@ -172,9 +175,9 @@ impl Store {
 
     async fn advance(&self, mut scan: Scan) -> Result<(Progress, Scan)> {
         let (pool, now) = (&self.inner.pool, self.now());
-        let is_prescan_over = scan.judge.prescan.as_ref().is_some_and(Prescan::is_over);
-        let Some(batch @ Some(_)) = scan.ahead.take_if(|ahead| ahead.is_some() && !is_prescan_over) else {
-            return pool.run_alone(move || scan.advance(now)).await;
+        let Some(batch @ Some(_)) = scan.ahead.take_if(|ahead| ahead.is_some()) else {
+            let clock = self.clock().clone();
+            return pool.run_alone(move || scan.advance(now, &clock)).await;
         };
         let Scan { mut feeder, mut judge, .. } = scan;
         let (read, take) = (move || Ok((feeder.next()?, feeder)), move || Ok((judge.take(batch, now)?, judge)));
@@ -271,48 +274,40 @@ impl Scan {
         }
         let feeder = Feeder::new(view, candidates, run.reads_body());
         let damage = request.skip_damaged.then(Damage::default);
-        let judge =
-            Judge { run, charge: RequestUnits(0.0), retrieved: Retrieved::default(), damage, caller, prescan: None };
+        let judge = Judge { run, charge: RequestUnits(0.0), retrieved: Retrieved::default(), damage, caller };
         Ok(Self { feeder, judge, plan, deadline, ahead: None, sees_all, sequel_id: id, follows_sequel })
     }
 
     /// Reads and judges on one thread. It leaves a batch read ahead if the scan has proved to be a long one.
-    fn advance(mut self, now: Timestamp) -> Result<(Progress, Self)> {
+    fn advance(mut self, now: Timestamp, clock: &Clock) -> Result<(Progress, Self)> {
         if !self.judge.run.needs_items() {
             return Ok((Progress::Done { exhausted: false }, self));
         }
         for _ in 0..BATCHES_PER_TRIP {
-            self.begin_or_end_prescan(now)?;
+            self.prescan_if_worthwhile(clock)?;
             let batch = self.ahead.take().map_or_else(|| self.feeder.next(), Ok)?;
             match self.judge.take(batch, now)? {
                 Progress::More => {}
                 progress => return Ok((progress, self)),
             }
         }
-        self.ahead = (self.sees_all || self.judge.prescan.is_some()).then(|| self.feeder.next()).transpose()?;
+        self.ahead = self.sees_all.then(|| self.feeder.next()).transpose()?;
         Ok((Progress::More, self))
     }
 
-    /// Either way the run goes on after the last item that it has had.
-    fn begin_or_end_prescan(&mut self, now: Timestamp) -> Result<()> {
-        let (Feeder { view, candidates, .. }, Judge { run, damage, prescan, .. }) = (&self.feeder, &mut self.judge);
-        let next = if let Some(ended) = prescan.take_if(|prescan| prescan.is_over()) {
-            Candidates::new(view, &self.plan, run, Some(ended.list.finish()))?
-        } else if may_prescan(&self.plan, run)
-            && prescan.is_none()
+    /// The run then goes on after the last item that it has had.
+    fn prescan_if_worthwhile(&mut self, clock: &Clock) -> Result<()> {
+        let (Feeder { view, candidates, .. }, Judge { run, damage, .. }) = (&self.feeder, &self.judge);
+        if may_prescan(&self.plan, run)
             && candidates.list.is_none()
             // The run has not had the damaged items, so they could be counted again.
             && damage.as_ref().is_none_or(|damage| damage.count == 0)
-            && Prescan::is_worthwhile(view, run, candidates.scanned())
+            && prescan::is_worthwhile(view, run, candidates.scanned())
         {
             let time_left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            *prescan = Some(Prescan::new(view, run, now, time_left));
-            Candidates::in_disk_order(view)
-        } else {
-            return Ok(());
-        };
-        self.feeder.change_to(next);
-        self.ahead = None;
+            let list = prescan::list_matches(&mut self.feeder, &mut self.judge, clock, time_left)?;
+            self.feeder.change_to(Candidates::new(&self.feeder.view, &self.plan, &self.judge.run, Some(list))?);
+        }
         Ok(())
     }
 

@@ -107,3 +107,27 @@ async fn a_count_of_all_items_reads_none_and_leaves_out_the_expired() {
     }
     assert_eq!(query(&node, "SELECT VALUE COUNT(undefined) FROM c").await.unwrap().rows, ["0"]);
 }
+
+#[tokio::test]
+async fn two_queries_that_begin_in_one_millisecond_each_keep_their_own_order() {
+    let node = loaded(1).await;
+    let query = "SELECT VALUE c.n FROM c WHERE c.rare ORDER BY c.n".to_owned();
+    let request = QueryItemsRequest { container: node.name(), query, page_size: 40, ..Default::default() };
+    let page = async |page_token| {
+        node.items().query_items(QueryItemsRequest { page_token, ..request.clone() }).await.unwrap().into_inner()
+    };
+    for first in [page(String::new()).await, page(String::new()).await] {
+        let last = page(first.next_page_token).await;
+        assert_eq!((last.rows.len(), last.request_charge), (20, 20.0));
+    }
+}
+
+#[tokio::test]
+async fn a_search_for_rare_matches_that_is_given_up_costs_nothing() {
+    // The matches seem rare at first, since those items come last in the order of the keys. They are also last on disk.
+    let node = with_container(sharded(1, 600)).await;
+    let json = |id: usize| format!(r#"{{"id":"1{id:04}","rare":{}}}"#, id >= ITEM_COUNT * 2 / 3);
+    node.load((0..ITEM_COUNT).map(json)).await;
+    let (ids, charges) = pages(&node, "c.rare", 900, async |_| {}).await;
+    assert_eq!((ids.len(), charges.iter().sum::<f64>()), (ITEM_COUNT / 3, ITEM_COUNT as f64));
+}
