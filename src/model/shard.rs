@@ -277,8 +277,7 @@ impl Shard {
             let filter = subscription.is_filter_behind(log).then_some(again);
             [push, filter, subscription.dead_letter_pass.map(|pass| pass.from.time)].into_iter().flatten()
         });
-        // Passes run one at a time.
-        let pass = self.settings.indexes.iter().find_map(|index| Some(index.pass.as_ref()?.resume_time.max(now)));
+        let pass = self.settings.indexes.iter().filter_map(|index| Some(index.pass.as_ref()?.resume_time.max(now)));
         let verdict = self.settings.indexes.iter().any(SecondaryIndex::awaits_verdict).then(|| now + HANDOVER_INTERVAL);
         let times = trims.chain(purge).chain(deletion).chain(postdating).chain(deliveries).chain(pass).chain(verdict);
         let feed_pass = self.settings.feed_pass.as_ref().map(|pass| pass.resume_time);

@@ -11,10 +11,14 @@ use super::{
     tasks::{Call, Tasks},
 };
 use crate::{
-    model::{Action, Body, ChangeFeed, Document, ItemKey, Result, Start, limits},
+    model::{
+        Action, Body, ChangeFeed, Document, IndexDefinition,
+        IndexState::{Failed, Ready},
+        ItemKey, Result, Start, limits,
+    },
     quota::{Holder, NestedQuota},
     storage::Lane,
-    store::{FeedRequest, PullRequest, Step, Store, Ticket, WatchRequest},
+    store::{Admin, FeedRequest, PullRequest, Step, Store, Ticket, WatchRequest},
 };
 
 struct Rig {
@@ -288,6 +292,20 @@ fn what_a_filter_found_in_a_deleted_container_does_not_count_in_its_successor() 
     assert!(calls.iter_mut().all(|call| call.now_or_never().is_none()));
     (0..4).for_each(|_| rig.step());
     assert!(matches!(rig.send(Request::Backlog { queue: 0 }), Ok(Answer::Backlog { count: 0, .. })));
+}
+
+#[test]
+fn indexes_that_are_created_one_after_another_share_a_pass() {
+    let rig = Rig::new(0);
+    (0..5000).for_each(|id| drop(rig.send(upsert(id)).unwrap()));
+    for (index, path, is_unique) in [("a", "/number", false), ("b", "/id", true), ("c", "/number", true)] {
+        let definition = IndexDefinition::new(index, &[path.to_owned()], is_unique).unwrap();
+        rig.call(rig.store.administer(&name(0), Admin::CreateIndex(definition), None, None)).unwrap();
+    }
+    // A pass takes ten steps.
+    (0..10).for_each(|_| rig.step());
+    let settings = rig.call(rig.store.settings(&name(0))).unwrap();
+    assert!(settings.indexes.iter().map(|index| index.state).eq([Ready, Ready, Failed]));
 }
 
 fn upsert(id: u16) -> Request {

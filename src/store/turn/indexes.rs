@@ -91,26 +91,36 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Does a slice of the first pass that is under way. A pass gives each item the entries that a write would,
-    /// which fills an index that is building, and empties one that is no longer maintained.
+    /// Does a slice of a pass. A pass gives each item the entries that a write would, which fills every index that is
+    /// building, and empties every one that is no longer maintained. So one slice serves all the passes that have come
+    /// to it, and the build that is furthest behind goes first, to catch up with the others.
     pub(super) fn pass_over_items(&mut self) -> Result<()> {
-        let settings = self.shard.settings.clone();
-        let Some((index, pass)) = settings.indexes.iter().find_map(|index| Some((index, index.pass.as_ref()?))) else {
+        let (now, storage) = (self.now, self.storage);
+        let is_due = |index: &SecondaryIndex| index.pass.as_ref().is_some_and(|pass| pass.resume_time <= now);
+        if self.effect == Effect::Delete || !self.shard.settings.indexes.iter().any(is_due) {
             return Ok(());
-        };
-        let next = match pass {
-            _ if self.now < pass.resume_time || self.effect == Effect::Delete => return Ok(()),
-            _ if index.is_maintained() && self.storage.is_disk_full() => Some(pass.paused(self.now)),
-            Pass { after, .. } => {
-                self.pass_slice(index, after.as_ref())?.map(|last| Pass { after: Some(last), ..Pass::START })
+        }
+        for index in self.shard.indexes_mut().iter_mut().filter(|index| is_due(index)) {
+            if index.is_maintained() && storage.is_disk_full() {
+                index.pass = index.pass.as_ref().map(|pass| pass.paused(now));
             }
-        };
-        for each in self.shard.indexes_mut().iter_mut().filter(|each| each.id == index.id) {
-            each.pass = next.clone().filter(|_| each.pass.is_some());
+        }
+        let settings = self.shard.settings.clone();
+        let rank = |pass: &Pass| pass.after.as_ref().map(|key| storage.rank(key));
+        let due = settings.indexes.iter().filter(|index| is_due(index));
+        let due = due.filter_map(|index| Some((index.is_maintained(), index.pass.as_ref()?)));
+        let Some((_, first)) = due.min_by_key(|(is_build, pass)| (!is_build, rank(pass))) else { return Ok(()) };
+
+        let next = self.pass_slice(first.after.as_ref())?.map(|last| Pass { after: Some(last), ..Pass::START });
+        let (start, end) = (rank(first), next.as_ref().map(rank));
+        let is_served = |pass: &Pass| start <= rank(pass) && end.as_ref().is_none_or(|end| rank(pass) < *end);
+        for index in self.shard.indexes_mut().iter_mut().filter(|index| is_due(index)) {
+            if index.pass.as_ref().is_some_and(is_served) {
+                index.pass.clone_from(&next);
+            }
         }
         self.shard.indexes_mut().retain(|each| each.state != IndexState::Deleted || each.pass.is_some());
-        self.effect =
-            if next.as_ref().is_some_and(|next| next.after == pass.after) { self.effect } else { Effect::Durable };
+        self.effect = Effect::Durable;
         if settings.schema.shard_count == 1 {
             end_builds(slice::from_mut(self));
         }
@@ -118,7 +128,7 @@ impl Turn<'_> {
     }
 
     /// Returns the last key that it did, unless there are no more.
-    fn pass_slice(&mut self, index: &SecondaryIndex, after: Option<&ItemKey>) -> Result<Option<ItemKey>> {
+    fn pass_slice(&mut self, after: Option<&ItemKey>) -> Result<Option<ItemKey>> {
         let mut headers = self.storage.scan(self.stored, &[], after, self.share.purge)?;
         let need_body = Entries::need_body(&self.shard.settings);
         let (count, bytes) =
@@ -126,7 +136,7 @@ impl Turn<'_> {
         let is_last = count == headers.len() && count < self.share.purge;
         headers.truncate(count);
         let mut bodies = if need_body { self.storage.bodies(self.stored, &headers)? } else { Vec::new() }.into_iter();
-        let end = self.bytes + self.share.bytes;
+        let (end, settings) = (self.bytes + self.share.bytes, self.shard.settings.clone());
 
         for (place, stored) in headers.iter().enumerate() {
             if self.bytes >= end {
@@ -145,7 +155,8 @@ impl Turn<'_> {
                 refusals
                     .into_iter()
                     .for_each(|(index, refusal)| self.fail_build(index, format!("{refusal}; its id is {}", id())));
-                if let Some(other) = self.find_duplicate(index, &stored.key, &values)? {
+                for index in settings.maintained_indexes().filter(|index| index.pass.is_some()) {
+                    let Some(other) = self.find_duplicate(index, &stored.key, &values)? else { continue };
                     let (other, id) = (quote(other.id()), id());
                     self.fail_build(
                         index.id,
