@@ -1,9 +1,9 @@
 //! Answers one HTTP/2 request as gRPC.
 
-use std::{convert::Infallible, sync::Arc, task::Poll, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, future::poll_fn, stream};
+use futures_util::{StreamExt, stream};
 use http::{HeaderMap, HeaderValue, header::CONTENT_TYPE};
 use http_body::Frame;
 use http_body_util::StreamBody;
@@ -133,25 +133,12 @@ async fn read_requests(method: &Method, mut reader: MessageReader, call: &Call) 
         };
         return Ok(Requests::Many(stream::try_unfold((reader, call.clone(), true), next).boxed()));
     }
-    // A get changes nothing, and is quick enough that the extra wake-up would show.
-    if method.name != "GetItem" {
-        notice_reset().await;
+    // A request and its cancellation arrive together if the server was paused. hyper looks for that only when a call is
+    // pending, so this one is, before it can reach the actor. The quickest reads change nothing, and do without.
+    if !matches!(method.name, "GetItem" | "QueryItems") {
+        tokio::task::yield_now().await;
     }
     reader.next(call, true).await?.map(Requests::One).ok_or_else(|| wire::malformed("it has no message"))
-}
-
-/// A request and its cancellation arrive together if the server was paused. hyper looks for that only
-/// when a call is pending, so this is pending once, before the call can reach the actor.
-async fn notice_reset() {
-    let mut has_waited = false;
-    poll_fn(|context| {
-        if std::mem::replace(&mut has_waited, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }
 
 fn accepts_gzip(headers: &HeaderMap) -> bool {

@@ -56,12 +56,18 @@ impl<S: AsyncWrite + Unpin> Gathering<S> {
                 ready!(state.poll_flush(context))?;
                 has_yielded = false;
             } else {
-                context.waker().wake_by_ref();
+                wake_after_others(context);
             }
             Poll::Pending
         })
         .await
     }
+}
+
+/// Has the task polled again once the others on its thread have had a turn. A task that woke itself would make the
+/// runtime wake an idle thread too, which takes longer than a small call does.
+fn wake_after_others(context: &mut Context) {
+    let _ = pin!(tokio::task::yield_now()).poll(context);
 }
 
 impl<S: AsyncWrite + Unpin> State<S> {
@@ -93,7 +99,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Gathering<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let mut state = self.0.lock();
         if state.turn_bytes >= TURN_BYTES {
-            context.waker().wake_by_ref();
+            wake_after_others(context);
             return Poll::Pending;
         }
         if state.gathered.len() >= GATHERED_BYTES {
