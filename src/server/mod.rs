@@ -24,6 +24,7 @@ use crate::{
     model::{Error, Reason, Result},
     push::{self, AllowList, Guard},
     service::{Connection, Service},
+    storage::postgres,
     store::{Health, Store},
 };
 
@@ -76,14 +77,11 @@ impl Server {
 
         let stopping = CancellationToken::new();
         let service = Service::new(store.clone(), tokens, stopping.clone());
+        let posts = if push_allow.is_empty() { 0 } else { push::POSTS };
         let shared = listener::Shared {
             tls,
             service: service.clone(),
-            connections: Arc::new(Semaphore::new(connection_limit(if push_allow.is_empty() {
-                0
-            } else {
-                push::POSTS
-            }))),
+            connections: Arc::new(Semaphore::new(connection_limit(posts + connections * postgres::LINK_DESCRIPTORS))),
             tasks: TaskTracker::new(),
             stopping,
             stopped: CancellationToken::new(),
@@ -199,11 +197,11 @@ impl Handler for axum::Router {
     }
 }
 
-/// Leaves descriptors to the storage engine, whose writes would fail without them, and to this many `posts`.
-fn connection_limit(posts: usize) -> usize {
+/// Leaves descriptors to the storage engine, whose writes would fail without them, and this many `others`.
+fn connection_limit(others: usize) -> usize {
     const RESERVED: u64 = 1200;
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    descriptors.saturating_sub(RESERVED + posts as u64).max(descriptors / 4).min(CONNECTIONS) as usize
+    descriptors.saturating_sub(RESERVED + others as u64).max(descriptors / 4).min(CONNECTIONS) as usize
 }
 
 #[cfg(test)]

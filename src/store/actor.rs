@@ -78,9 +78,9 @@ impl Actor {
         let mailbox = Arc::new(Mailbox::default());
         let seconds = || Histogram::new(exponential_buckets(0.000_25, 2.0, 20));
         Self {
+            locals: Arc::new(Locals::new(mailbox.clone(), storage.traits().shared)),
             storage,
             time: Arc::new(time),
-            locals: Arc::new(Locals::new(mailbox.clone())),
             mailbox,
             chores: Chores::default(),
             health: watch::Sender::new(Health::Serving),
@@ -142,7 +142,7 @@ impl Actor {
             match decided {
                 Ok(decided) => {
                     for ((index, work), decision) in (index..).zip(group).zip(decided) {
-                        (work.wake_time, bytes) = (decision.changes.wake_time, bytes + decision.bytes);
+                        (work.wake_time, bytes) = (self.wake_time(&decision.changes), bytes + decision.bytes);
                         work.goes_alone = decision.changes.expirations.len() >= share.purge.min(LARGE_PURGE);
                         decisions.push((index, decision));
                     }
@@ -224,6 +224,11 @@ impl Actor {
         }
     }
 
+    /// Nodes that all woke for each of a shard's deadlines would queue for its lock, and all but one find nothing to do.
+    fn wake_time(&self, Changes { wake_time, effect, shard, .. }: &Changes) -> Option<Timestamp> {
+        wake_time.filter(|_| *effect != Effect::Hint || !self.locals.can_leave_to_another_node(shard, &self.time))
+    }
+
     fn rest(&self, work: &mut Work, error: &Error) {
         // An outage has been logged once, and that is enough.
         if *self.health.borrow() == Health::Serving {
@@ -286,6 +291,7 @@ impl Step<'_> {
         let (start, mut next) = (Instant::now(), None);
         let durable = all_changes.iter().any(|changes| changes.effect != Effect::Hint);
         let is_wanted = match overlap {
+            Overlap::UnderLoad if actor.storage.traits().shared => false,
             Overlap::UnderLoad => actor.mailbox.waiting_weight(&works, STEP.weight) >= STEP.weight / 2,
             _ => overlap != Overlap::Never,
         };
@@ -306,7 +312,7 @@ impl Step<'_> {
             match &outcome {
                 Ok(()) if effect == Effect::Delete => actor.locals.remove(shard.name()),
                 Ok(()) => {
-                    actor.locals.publish(&shard);
+                    actor.locals.publish(&shard, effect == Effect::Durable);
                     actor.chores.follow(&shard, now);
                     for deadline in deadlines {
                         actor.expiry_lag_seconds.observe(now.since(deadline).as_secs_f64());

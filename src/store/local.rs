@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -12,16 +12,22 @@ use std::{
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
-use super::mailbox::Mailbox;
+use super::{mailbox::Mailbox, time::Time};
 use crate::model::{Budget, Name, RequestUnits, Result, Revision, Schema, Shard, ShardName, Timestamp};
 
 /// How long reads may go unbilled, if they spend less than a slice of the budget.
 const BILLING_DELAY: Duration = Duration::from_secs(1);
+/// A commit this recent shows that its node is alive. If it dies later, another takes over.
+const RECENT_COMMIT: Duration = Duration::from_millis(100);
 
 pub struct Locals {
     by_name: RwLock<HashMap<ShardName, Arc<Local>>>,
     mailbox: Arc<Mailbox>,
+    watched: Option<Watched>,
 }
+
+/// The shards on which someone has waited lately. It is kept only on storage that other nodes share.
+type Watched = Arc<Mutex<Vec<Weak<Local>>>>;
 
 pub struct Local {
     pub name: ShardName,
@@ -32,6 +38,11 @@ pub struct Local {
     signal: watch::Sender<Option<u64>>,
     /// The number of the last poll for signals during which it was watched.
     pub last_poll: AtomicU64,
+    watched: Option<Watched>,
+    /// Whether it is in `watched`. It changes only under that lock.
+    is_listed: AtomicBool,
+    /// The time of the last durable commit that this node made.
+    own_commit_time: AtomicI64,
     meter: Mutex<Meter>,
     throttled_count: AtomicU64,
     /// Held by the pull that listens for events, so that an event wakes one pull and not all that wait.
@@ -68,8 +79,8 @@ struct Meter {
 }
 
 impl Locals {
-    pub fn new(mailbox: Arc<Mailbox>) -> Self {
-        Self { by_name: RwLock::default(), mailbox }
+    pub fn new(mailbox: Arc<Mailbox>, is_shared: bool) -> Self {
+        Self { by_name: RwLock::default(), mailbox, watched: is_shared.then(Watched::default) }
     }
 
     pub fn find(&self, name: &ShardName) -> Option<Arc<Local>> {
@@ -82,16 +93,19 @@ impl Locals {
             return local;
         }
         let mut by_name = self.by_name.write();
-        let local = by_name.entry(shard.name().clone()).or_insert_with(|| Local::new(shard, &self.mailbox));
+        let local = by_name.entry(shard.name().clone()).or_insert_with(|| Local::new(shard, self));
         if !is_current(local) {
-            std::mem::replace(local, Local::new(shard, &self.mailbox)).signal(None);
+            std::mem::replace(local, Local::new(shard, self)).signal(None);
         }
         local.clone()
     }
 
     /// Takes note of a commit.
-    pub fn publish(&self, shard: &Shard) {
+    pub fn publish(&self, shard: &Shard, is_durable: bool) {
         let local = self.get(shard);
+        if is_durable {
+            local.own_commit_time.store(shard.state.commit_time.0, Relaxed);
+        }
         local.meter.lock().adopt(shard);
         local.signal(Some(shard.state.signal));
     }
@@ -104,12 +118,29 @@ impl Locals {
 
     /// The shards on which someone is waiting.
     pub fn watched(&self) -> Vec<Arc<Local>> {
-        self.by_name.read().values().filter(|local| local.signal.receiver_count() > 0).cloned().collect()
+        let Some(mut listed) = self.watched.as_ref().map(|watched| watched.lock()) else { return Vec::new() };
+        let mut watched = Vec::with_capacity(listed.len());
+        listed.retain(|local| {
+            let Some(local) = local.upgrade() else { return false };
+            let is_watched = local.is_watched();
+            local.is_listed.store(is_watched, Relaxed);
+            watched.extend(is_watched.then_some(local));
+            is_watched
+        });
+        watched
+    }
+
+    /// Whether another node has just committed to a shard, and so will wake for its next work. This one then need not,
+    /// unless its own subscribers are waiting: they hear of its commits sooner than of another node's.
+    pub fn can_leave_to_another_node(&self, shard: &Shard, time: &Time) -> bool {
+        let last = shard.state.commit_time;
+        let is_needless = |local: Arc<Local>| local.own_commit_time.load(Relaxed) != last.0 && !local.is_watched();
+        self.watched.is_some() && time.now().since(last) < RECENT_COMMIT && is_needless(self.get(shard))
     }
 }
 
 impl Local {
-    fn new(shard: &Shard, mailbox: &Arc<Mailbox>) -> Arc<Self> {
+    fn new(shard: &Shard, Locals { mailbox, watched, .. }: &Locals) -> Arc<Self> {
         let meter = Meter {
             copy: shard.state.budget,
             settings_revision: shard.settings.revision,
@@ -123,6 +154,9 @@ impl Local {
             schema: shard.settings.schema.clone(),
             signal: watch::Sender::new(Some(shard.state.signal)),
             last_poll: AtomicU64::new(0),
+            watched: watched.clone(),
+            is_listed: AtomicBool::new(false),
+            own_commit_time: AtomicI64::new(0),
             meter: Mutex::new(meter),
             throttled_count: AtomicU64::new(0),
             listeners: SubscriptionLocks::default(),
@@ -135,8 +169,24 @@ impl Local {
         self.signal.send_if_modified(|known| std::mem::replace(known, signal) != signal);
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Option<u64>> {
-        self.signal.subscribe()
+    pub fn subscribe(self: &Arc<Self>) -> watch::Receiver<Option<u64>> {
+        let receiver = self.signal.subscribe();
+        if let Some(mut listed) = self.watched.as_ref().map(|watched| watched.lock()) {
+            listed.extend((!self.is_listed.swap(true, Relaxed)).then(|| Arc::downgrade(self)));
+        }
+        receiver
+    }
+
+    fn is_watched(&self) -> bool {
+        self.signal.receiver_count() > 0
+    }
+
+    /// For a subscriber that is about to wait. Its node then wakes for the next deadline, whichever node wrote the item,
+    /// and so need not find the expiration by polling.
+    pub fn expect_expiry(&self, shard: &Shard, now: Timestamp) {
+        if let Some(deadline) = self.watched.as_ref().and_then(|_| shard.first_deadline()).filter(|time| now < *time) {
+            self.mailbox.wake_by(&self.name, deadline);
+        }
     }
 
     /// Asks a budget whether a request may run, and counts the refusals.

@@ -143,8 +143,9 @@ impl Mailbox {
 
     /// Gives a shard a turn by `time`.
     pub fn wake_by(&self, name: &ShardName, time: Timestamp) {
-        self.state.lock().set_timer(name, time);
-        self.changed[Lane::Fast as usize].notify_one();
+        if self.state.lock().set_timer(name, time) {
+            self.changed[Lane::Fast as usize].notify_one();
+        }
     }
 
     /// Has the actor look at the clock.
@@ -341,10 +342,11 @@ impl State {
         Work { name, commands, wake_time, postponed: None, goes_alone: queue.goes_alone, led_since: None }
     }
 
-    fn set_timer(&mut self, name: &ShardName, time: Timestamp) {
+    /// False if it has one that is as early.
+    fn set_timer(&mut self, name: &ShardName, time: Timestamp) -> bool {
         let queue = self.queues.entry(name.clone()).or_default();
         if queue.timer.is_some_and(|timer| timer <= time) {
-            return;
+            return false;
         }
         let earlier = queue.timer.replace(time);
         if !queue.active {
@@ -353,6 +355,7 @@ impl State {
             }
             self.timers.insert((time, name.clone()));
         }
+        true
     }
 
     fn fire_timers(&mut self, now: Timestamp) {

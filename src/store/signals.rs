@@ -1,5 +1,7 @@
 //! Waiting for a commit that subscribers should see, on any of a container's shards.
 
+use std::sync::Arc;
+
 use futures_util::{FutureExt, future::select_all};
 use tokio::sync::watch::Receiver;
 
@@ -17,6 +19,7 @@ pub struct Signals {
 impl Signals {
     /// For the commits that a view has not seen.
     pub fn after(view: &View) -> Self {
+        view.parts.iter().for_each(|part| part.local.expect_expiry(&part.shard, part.now));
         Self::masked(view, State::SUBSCRIBER_BITS)
     }
 
@@ -39,7 +42,7 @@ impl Signals {
     }
 
     /// For one shard's commits from now on.
-    pub fn of(local: &Local) -> Self {
+    pub fn of(local: &Arc<Local>) -> Self {
         Self { receivers: vec![subscribe(local)], mask: State::SUBSCRIBER_BITS, has_come: false }
     }
 
@@ -58,7 +61,7 @@ impl Signals {
     }
 }
 
-fn subscribe(local: &Local) -> (Receiver<Option<u64>>, Option<u64>) {
+fn subscribe(local: &Arc<Local>) -> (Receiver<Option<u64>>, Option<u64>) {
     let mut receiver = local.subscribe();
     let first = *receiver.borrow_and_update();
     (receiver, first)

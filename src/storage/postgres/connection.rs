@@ -6,16 +6,17 @@ use std::{
     time::Duration,
 };
 
-use deadpool::managed::{Object, Pool};
-use futures_util::future::{maybe_done, try_join, try_join_all, try_join3};
-use tokio::runtime::Handle;
+use futures_util::{
+    FutureExt,
+    future::{maybe_done, try_join, try_join_all, try_join3},
+};
 use tokio_postgres::{Row, error::SqlState, types::ToSql};
 use tokio_util::sync::CancellationToken;
 
 pub use super::{failure::Failure, link::Parameters};
 use super::{
-    link::{Connector, Link},
-    liveness::OpenWrites,
+    host::{Borrowed, Host},
+    link::Link,
 };
 
 pub const STATEMENT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -44,17 +45,10 @@ impl Statement<'_> {
     }
 }
 
-#[derive(Clone)]
-pub struct Host {
-    pub pool: Pool<Connector>,
-    pub writes: Arc<OpenWrites>,
-}
-
 pub struct Connection {
     /// `None` only while it is being dropped.
-    link: Option<Object<Connector>>,
-    host: Host,
-    runtime: Handle,
+    link: Option<Borrowed>,
+    host: Arc<Host>,
     /// Ends every wait once the server has been given up on.
     abandoned: CancellationToken,
     /// The script that starts the transaction, until it is sent.
@@ -66,9 +60,9 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(link: Object<Connector>, host: Host, runtime: Handle, abandoned: CancellationToken) -> Self {
+    pub(super) fn new(link: Borrowed, host: Arc<Host>, abandoned: CancellationToken) -> Self {
         let (opening, deferred, in_transaction, writes, broken) = Default::default();
-        Self { link: Some(link), host, runtime, abandoned, opening, deferred, in_transaction, writes, broken }
+        Self { link: Some(link), host, abandoned, opening, deferred, in_transaction, writes, broken }
     }
 
     /// The transaction starts with its first statement. `sql` is a `BEGIN`, and then any `SET LOCAL`.
@@ -175,22 +169,19 @@ impl Connection {
             send(deferred.as_deref()),
         );
         let [at_once, later] = [!link.direct, link.direct].map(|is_now| (lone && is_now).then_some("COMMIT"));
-        let all = link.within(timeout, async {
+        let all = async {
             let outcome = try_join3(before, call(link), send(at_once)).await;
             // After a failure it is a rollback, which leaves the link fit for another statement.
             let ended = send(later).await;
-            outcome.and_then(|(_, answer, ())| ended.map(|()| answer))
-        });
-        let failure = match self.runtime.block_on(self.abandoned.run_until_cancelled(all)) {
-            Some(Ok(answer)) => return Ok(answer),
-            Some(Err(failure)) => failure,
-            None => Failure::TimedOut,
+            Ok(outcome.and_then(|(_, answer, ())| ended.map(|()| answer))?)
         };
-        // After a failover the same connection could lead to a demoted server, so none is used again.
-        if !failure.is(&SqlState::LOCK_NOT_AVAILABLE) {
-            self.broken.set(true);
-        }
-        Err(failure)
+        let all = self.abandoned.run_until_cancelled(all).map(|outcome| outcome.unwrap_or(Err(Failure::TimedOut)));
+        link.run(timeout, all).inspect_err(|failure| {
+            // After a failover the same connection could lead to a demoted server, so none is used again.
+            if !failure.is(&SqlState::LOCK_NOT_AVAILABLE) {
+                self.broken.set(true);
+            }
+        })
     }
 }
 
@@ -205,15 +196,18 @@ impl Drop for Connection {
             self.host.writes.remove(link.token);
         }
         if self.broken.get() || self.abandoned.is_cancelled() {
-            drop(Object::take(link));
             // Whatever broke this connection has probably broken the idle ones too.
-            self.host.pool.retain(|_, _| false);
+            self.host.close_idle();
         } else if self.in_transaction && self.opening.get().is_none() {
-            self.runtime.spawn(async move {
-                if link.within(STATEMENT_TIMEOUT, link.client.batch_execute("ROLLBACK")).await.is_err() {
-                    drop(Object::take(link));
+            // The caller need not wait for this, and may be on a thread that must not.
+            let host = self.host.clone();
+            self.host.runtime.spawn_blocking(move || {
+                if link.script(STATEMENT_TIMEOUT, "ROLLBACK").is_ok() {
+                    host.give_back(link);
                 }
             });
+        } else {
+            self.host.give_back(link);
         }
     }
 }

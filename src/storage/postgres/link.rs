@@ -4,6 +4,9 @@
 //! transaction another session, and give that to a stranger next. There every statement is unnamed and
 //! inside a transaction, and every setting is local to that transaction. So are the settings on Citus,
 //! which passes only such ones on to its workers.
+//!
+//! Each link has a runtime of its own, which runs only on the thread that is using the link. Handing every
+//! statement to another thread, and its answer back, would cost more than most statements do.
 
 use std::{
     borrow::Cow,
@@ -17,9 +20,9 @@ use std::{
 };
 
 use bytes::BytesMut;
-use deadpool::managed::{Manager, Metrics, RecycleError, RecycleResult};
+use futures_util::{FutureExt, TryFutureExt};
 use parking_lot::Mutex;
-use tokio::{task::AbortHandle, time::Instant};
+use tokio::{task::yield_now, time::Instant};
 use tokio_postgres::{
     AsyncMessage, Client, Config, Error, Row, SimpleQueryMessage,
     error::Severity,
@@ -27,9 +30,11 @@ use tokio_postgres::{
     types::{ToSql, Type},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     failure::Failure,
+    runtime::OwnedRuntime,
     socket::Socket,
     token::{LOCK_CLASS, Token},
     url::Address,
@@ -60,6 +65,9 @@ const CITUS_SETTINGS: [&str; 5] = [
 /// A snapshot that a lost node left open is ended in time, since every version of a shard's row is kept for it,
 /// and slows that shard's commits. It must not reach a worker, which idles while a backup reads the others.
 const IDLE_SETTING: &str = "idle_in_transaction_session_timeout = '1min'";
+
+/// A socket, and four for its runtime.
+pub const LINK_DESCRIPTORS: usize = 5;
 
 /// A wait is extended by the time that its bytes would take at this rate.
 const SLOWEST_BYTES_PER_SECOND: f64 = 50_000.0;
@@ -97,11 +105,15 @@ pub struct Connector {
     pub citus: AtomicBool,
 }
 
-impl Manager for Connector {
-    type Type = Link;
-    type Error = Failure;
+impl Connector {
+    pub fn open(&self, timeout: Duration, abandoned: &CancellationToken) -> Result<Link, Failure> {
+        let runtime = OwnedRuntime::new(&mut tokio::runtime::Builder::new_current_thread());
+        let runtime = Arc::new(runtime.map_err(Failure::Unreachable)?);
+        let opening = async { tokio::time::timeout(timeout, self.log_in(runtime.clone())).await.ok() };
+        runtime.block_on(abandoned.run_until_cancelled(opening)).flatten().unwrap_or(Err(Failure::TimedOut))
+    }
 
-    async fn create(&self) -> Result<Link, Failure> {
+    async fn log_in(&self, runtime: Arc<OwnedRuntime>) -> Result<Link, Failure> {
         // A session remembers the name that it was started with, so it is the node's own if that has the
         // token. A pooler would rename a session for each client, so one that is known gets a plain name.
         let (token, mut login) = (Token::random(), self.login.clone());
@@ -114,7 +126,7 @@ impl Manager for Connector {
         let (client, mut driver) = login.connect_raw(socket, tls).await?;
         let warnings = Arc::<AtomicU64>::default();
         let count = warnings.clone();
-        let driver = tokio::spawn(async move {
+        tokio::spawn(async move {
             while let Some(Ok(message)) = poll_fn(|context| driver.poll_message(context)).await {
                 if matches!(message, AsyncMessage::Notice(notice) if notice.parsed_severity() == Some(Severity::Warning))
                 {
@@ -122,8 +134,8 @@ impl Manager for Connector {
                 }
             }
         });
-        let (driver, prepared) = (driver.abort_handle(), Mutex::default());
-        let mut link = Link { client, token, direct: false, citus: false, prepared, traffic, warnings, driver };
+        let prepared = Mutex::default();
+        let mut link = Link { client, token, direct: false, citus: false, prepared, traffic, warnings, runtime };
 
         let probe = format!(
             "SELECT CASE WHEN current_setting('transaction_read_only')::boolean THEN 'read-only'
@@ -152,10 +164,6 @@ impl Manager for Connector {
         }
         Ok(link)
     }
-
-    async fn recycle(&self, link: &mut Link, _: &Metrics) -> RecycleResult<Failure> {
-        if link.client.is_closed() { Err(RecycleError::message("it is closed")) } else { Ok(()) }
-    }
 }
 
 pub struct Link {
@@ -168,7 +176,7 @@ pub struct Link {
     prepared: Mutex<HashMap<String, Prepared>>,
     traffic: Arc<AtomicU64>,
     warnings: Arc<AtomicU64>,
-    driver: AbortHandle,
+    runtime: Arc<OwnedRuntime>,
 }
 
 /// A statement that can be sent without first waiting for the server.
@@ -179,6 +187,13 @@ pub enum Prepared {
 }
 
 impl Link {
+    /// Reads what has come while it was idle, which is how it learns that the server has closed it.
+    pub fn is_closed(&self) -> bool {
+        // The runtime looks at the socket during the first pause, and reads it during the second.
+        self.runtime.block_on(yield_now().then(|()| yield_now()));
+        self.client.is_closed()
+    }
+
     /// Whether its settings last for the session, and not for one transaction.
     pub fn keeps_settings(&self) -> bool {
         self.direct && !self.citus
@@ -253,12 +268,8 @@ impl Link {
         }
     }
 
-    /// Gives up on `work` after `timeout`, plus the time that a slow link needs for the bytes that it moves.
-    pub async fn within<T>(
-        &self,
-        timeout: Duration,
-        work: impl Future<Output = Result<T, Error>>,
-    ) -> Result<T, Failure> {
+    /// Runs `work`, and gives up after `timeout`, plus the time that a slow link needs for the bytes that it moves.
+    pub fn run<T>(&self, timeout: Duration, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
         let (start, before, mut work) = (Instant::now(), self.traffic.load(Relaxed), std::pin::pin!(work));
         loop {
             let moved = self.traffic.load(Relaxed) - before;
@@ -266,20 +277,17 @@ impl Link {
             if deadline <= Instant::now() {
                 return Err(Failure::TimedOut);
             }
-            if let Ok(outcome) = tokio::time::timeout_at(deadline, &mut work).await {
-                return Ok(outcome?);
+            if let Ok(outcome) = self.runtime.block_on(async { tokio::time::timeout_at(deadline, &mut work).await }) {
+                return outcome;
             }
         }
+    }
+
+    pub fn script(&self, timeout: Duration, sql: &str) -> Result<(), Failure> {
+        self.run(timeout, self.client.batch_execute(sql).err_into())
     }
 }
 
 fn typed<'a>(parameters: Parameters<'a>, types: &[Type]) -> Vec<(&'a (dyn ToSql + Sync), Type)> {
     parameters.iter().copied().zip(types.iter().cloned()).collect()
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        // Otherwise the socket would stay open until the server had answered all that it was sent.
-        self.driver.abort();
-    }
 }

@@ -4,23 +4,18 @@
 //! reading a result. So nodes end a session themselves, if all of these hold:
 //!
 //! - It holds an advisory lock of `LOCK_CLASS`, which proves that it is a node's. The lock's other key
-//!   is the [`Token`] of the node's link.
+//!   is the [`Token`](super::token::Token) of the node's link.
 //! - It holds a writer's lock on a table of the schema. That shows on the server that the node is
 //!   connected to even if the rows are on another.
 //! - It has been waiting for its node for three seconds.
 //! - No heartbeat in those seconds has named its token. To the server a large statement on a slow link
 //!   looks like silence, so a node names its long transactions on a second connection.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Weak, thread, time::Duration};
 
-use deadpool::managed::{Object, Pool};
-use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
-use super::{link::Connector, token::Token};
+use super::{failure::Failure, host::Host, link::Link};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
 /// A transaction that is younger needs no heartbeat.
@@ -64,50 +59,28 @@ pub const END_FROZEN: &str = concat!(
      FROM writers"
 );
 
-/// The links on which the node has a transaction that may write, and since when.
-#[derive(Default)]
-pub struct OpenWrites(Mutex<HashMap<Token, Instant>>);
-
-impl OpenWrites {
-    pub fn add(&self, token: Token) {
-        self.0.lock().insert(token, Instant::now());
-    }
-
-    pub fn remove(&self, token: Token) {
-        self.0.lock().remove(&token);
-    }
-
-    pub fn older_than(&self, age: Duration) -> Vec<i64> {
-        self.0.lock().iter().filter(|(_, since)| since.elapsed() >= age).map(|(token, _)| token.0.into()).collect()
+/// Runs until the node's pools are dropped. It keeps a link, since one is slow to open when the network is full.
+pub fn send_heartbeats(host: &Weak<Host>) {
+    let (mut link, mut is_beating) = (None, false);
+    while let Some(host) = host.upgrade() {
+        if link.is_none() && !host.writes.older_than(Duration::ZERO).is_empty() {
+            (link, is_beating) = (host.borrow(HEARTBEAT_TIMEOUT, &CancellationToken::new()).ok(), false);
+        }
+        let tokens = host.writes.older_than(LONG_TRANSACTION);
+        link.take_if(|link| link.is_closed() || beat(link, is_beating, &tokens).is_err());
+        is_beating = !tokens.is_empty();
+        drop(host);
+        thread::sleep(HEARTBEAT_INTERVAL);
     }
 }
 
-/// Runs for as long as the node does. It keeps a link, since one is slow to open when the network is full.
-pub async fn send_heartbeats(pool: Pool<Connector>, writes: Arc<OpenWrites>) {
-    loop {
-        tokio::time::sleep(HEARTBEAT_INTERVAL).await;
-        if writes.older_than(Duration::ZERO).is_empty() {
-            continue;
-        }
-        let Ok(Ok(link)) = tokio::time::timeout(HEARTBEAT_TIMEOUT, pool.get()).await else { continue };
-        let mut beating = false;
-        while !link.client.is_closed() {
-            let tokens: String = writes.older_than(LONG_TRANSACTION).iter().map(|token| format!(" {token}")).collect();
-            let beat = async {
-                match (beating, tokens.is_empty()) {
-                    (false, true) => return Ok(()),
-                    (true, true) => return link.client.batch_execute("ROLLBACK").await,
-                    (false, false) => link.client.batch_execute(BEGIN_HEARTBEATS).await?,
-                    (true, false) => {}
-                }
-                link.client.batch_execute(&format!("SELECT 'lapsedb heartbeat:{tokens} '")).await
-            };
-            if link.within(HEARTBEAT_TIMEOUT, beat).await.is_err() {
-                break;
-            }
-            beating = !tokens.is_empty();
-            tokio::time::sleep(HEARTBEAT_INTERVAL).await;
-        }
-        drop(Object::take(link));
+fn beat(link: &Link, is_beating: bool, tokens: &[i64]) -> Result<(), Failure> {
+    match (is_beating, tokens.is_empty()) {
+        (false, true) => return Ok(()),
+        (true, true) => return link.script(HEARTBEAT_TIMEOUT, "ROLLBACK"),
+        (false, false) => link.script(HEARTBEAT_TIMEOUT, BEGIN_HEARTBEATS)?,
+        (true, false) => {}
     }
+    let tokens: String = tokens.iter().map(|token| format!(" {token}")).collect();
+    link.script(HEARTBEAT_TIMEOUT, &format!("SELECT 'lapsedb heartbeat:{tokens} '"))
 }

@@ -16,6 +16,7 @@ mod contention;
 mod database;
 mod failure;
 mod feed;
+mod host;
 mod key;
 mod link;
 mod liveness;
@@ -23,6 +24,7 @@ mod lock;
 mod pools;
 mod read;
 mod rows;
+mod runtime;
 mod session;
 mod socket;
 mod sql;
@@ -38,6 +40,7 @@ use std::{path::Path, sync::Arc};
 pub use self::{
     connection::{Connection, Failure, LONG_STATEMENT_TIMEOUT, Statement},
     database::Upgrade,
+    link::LINK_DESCRIPTORS,
     pools::DEFAULT_CONNECTIONS,
 };
 use self::{contention::Contention, database::Database, pools::Pools, session::Inner, workers::LostWorkers};

@@ -8,19 +8,17 @@ use std::{
     time::Duration,
 };
 
-use deadpool::managed::{Pool, PoolError, QueueMode};
-use tokio::{
-    runtime::{Handle, Runtime},
-    sync::{OwnedSemaphorePermit, Semaphore},
-};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    connection::{Connection, Host},
+    connection::Connection,
     failure::Failure,
+    host::Host,
     link::Connector,
     liveness::send_heartbeats,
+    runtime::OwnedRuntime,
     trust,
     url::{Url, misconfigured},
 };
@@ -36,13 +34,12 @@ const MOST_WRITERS: usize = 32;
 const SNAPSHOT_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Pools {
-    hosts: Vec<Host>,
+    hosts: Vec<Arc<Host>>,
     connect_timeout: Duration,
     writers: usize,
     snapshots: Arc<Semaphore>,
-    handle: Handle,
-    /// Drives the connections, whatever runtime the store's users have.
-    runtime: Option<Runtime>,
+    /// For waits, whatever runtime the store's users have.
+    runtime: OwnedRuntime,
 }
 
 impl Pools {
@@ -55,6 +52,8 @@ impl Pools {
         let password = std::env::var_os("PGPASSWORD");
         let url = Url::parse(url, password.as_deref().map(OsStrExt::as_bytes))?;
         let tls = MakeRustlsConnect::new(trust::client_config(&url, authority)?);
+        let runtime = OwnedRuntime::new(tokio::runtime::Builder::new_multi_thread().worker_threads(1));
+        let runtime = runtime.map_err(misconfigured)?;
         let host = |address| {
             let connector = Connector {
                 address,
@@ -63,28 +62,19 @@ impl Pools {
                 pooled: url.pooled.into(),
                 citus: false.into(),
             };
-            // The session that was used last has its plans made, and its memory mapped and cached.
-            let pool = Pool::builder(connector).max_size(connections).queue_mode(QueueMode::Lifo);
-            Ok(Host { pool: pool.build().map_err(misconfigured)?, writes: Arc::default() })
+            let host = Arc::new(Host::new(connector, connections, runtime.handle().clone()));
+            let beating = Arc::downgrade(&host);
+            runtime.spawn_blocking(move || send_heartbeats(&beating));
+            host
         };
-        let hosts: Vec<_> = url.hosts.iter().cloned().map(host).collect::<Result<_>>()?;
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(2)
-            .thread_name("lapsedb-postgres")
-            .enable_all()
-            .build()
-            .map_err(misconfigured)?;
-        for Host { pool, writes } in hosts.iter().cloned() {
-            runtime.spawn(send_heartbeats(pool, writes));
-        }
+        let hosts = url.hosts.iter().cloned().map(host).collect();
         let writers = (connections / 5).min(MOST_WRITERS);
         Ok(Self {
             hosts,
             connect_timeout: url.connect_timeout,
             writers,
             snapshots: Arc::new(Semaphore::new(connections - writers - UPKEEP_CONNECTIONS)),
-            handle: runtime.handle().clone(),
-            runtime: Some(runtime),
+            runtime,
         })
     }
 
@@ -98,7 +88,7 @@ impl Pools {
     }
 
     pub fn has_found_citus(&self) -> bool {
-        self.hosts.iter().any(|host| host.pool.manager().citus.load(Relaxed))
+        self.hosts.iter().any(|host| host.connector.citus.load(Relaxed))
     }
 
     /// The tokens of the links on which this node is writing.
@@ -109,7 +99,7 @@ impl Pools {
     /// Leave to use a connection for a snapshot.
     pub fn snapshot_slot(&self) -> Result<OwnedSemaphorePermit> {
         let slot = self.snapshots.clone().acquire_owned();
-        let slot = self.handle.block_on(async { tokio::time::timeout(SNAPSHOT_WAIT, slot).await });
+        let slot = self.runtime.block_on(async { tokio::time::timeout(SNAPSHOT_WAIT, slot).await });
         slot.ok()
             .and_then(Result::ok)
             .ok_or_else(|| Error::overloaded("reads are using all their database connections"))
@@ -117,20 +107,6 @@ impl Pools {
 
     pub fn connect(&self, host: usize, abandoned: CancellationToken) -> Result<Connection, Failure> {
         let host = &self.hosts[host];
-        let link = abandoned.run_until_cancelled(host.pool.get());
-        match self.handle.block_on(async { tokio::time::timeout(self.connect_timeout, link).await }) {
-            Ok(Some(Ok(link))) => Ok(Connection::new(link, host.clone(), self.handle.clone(), abandoned)),
-            Ok(Some(Err(PoolError::Backend(failure)))) => Err(failure),
-            _ => Err(Failure::TimedOut),
-        }
-    }
-}
-
-impl Drop for Pools {
-    fn drop(&mut self) {
-        // A plain drop would wait, which is not allowed inside another runtime.
-        if let Some(runtime) = self.runtime.take() {
-            runtime.shutdown_background();
-        }
+        Ok(Connection::new(host.borrow(self.connect_timeout, &abandoned)?, host.clone(), abandoned))
     }
 }

@@ -1,6 +1,10 @@
 //! What only Citus can show. These need a coordinator with two workers; `.ci/citus` runs them.
 
-use std::{collections::BTreeSet, env, fs, time::Duration};
+use std::{
+    collections::BTreeSet,
+    env, fs,
+    time::{Duration, SystemTime},
+};
 
 use futures_util::future::join_all;
 use lapsedb::Backend;
@@ -98,6 +102,33 @@ async fn no_read_or_backup_shows_a_change_that_has_reached_only_some_workers() {
     let (items, backup, ()) = tokio::join!(client.list(), back_up(&client), finish);
     backup.unwrap();
     assert!(items.len() == 10 && items.iter().all(|item| item.expire_time.is_none()));
+}
+
+#[tokio::test]
+#[ignore = "needs Citus in LAPSEDB_TEST_CITUS"]
+async fn a_workers_clock_dates_no_write_and_expires_no_item() {
+    let database = Database::on_citus().await;
+    let (_node, [client]) = nodes(&database.url()).await;
+    create_sharded(&client, 2, 40).await;
+    client.load((0..10).map(|id| item(id, None))).await;
+    // A larger step would be on probation, and so not followed in any case.
+    for command in [
+        "ALTER FUNCTION pg_catalog.clock_timestamp RENAME TO true_time",
+        "CREATE FUNCTION pg_catalog.clock_timestamp() RETURNS timestamptz RETURN true_time() + interval '50 s'",
+    ] {
+        let run = format!("SELECT bool_and(success) FROM run_command_on_workers($${command}$$)");
+        assert!(database.value::<bool>(&run).await, "{command}");
+    }
+    let seen: SystemTime = database.value("SELECT clock_timestamp() FROM lapsedb.shards WHERE shard = 'c'").await;
+    assert!(seen > SystemTime::now() + Duration::from_secs(40));
+
+    // A new node has no statement that was planned before the change.
+    let (_node, [client]) = nodes(&database.url()).await;
+    for id in 10..20 {
+        let written = client.create(item(id, None)).await.unwrap().update_time.unwrap();
+        assert!(SystemTime::try_from(written).unwrap() < SystemTime::now() + Duration::from_secs(1));
+    }
+    assert_eq!(client.list().await.len(), 20);
 }
 
 #[tokio::test]
