@@ -11,6 +11,9 @@ use std::{
 use super::local::{Local, Locals};
 use crate::{model::Result, storage::Storage};
 
+/// The pause between polls, and the pause while many shards are watched and none in the store has changed for a second.
+const INTERVAL: Duration = Duration::from_millis(15);
+const QUIET_INTERVAL: Duration = Duration::from_millis(40);
 const FEW_SHARDS: usize = 16;
 /// A commit that takes longer than this is left to the slices.
 const SLOWEST_COMMIT: Duration = Duration::from_secs(1);
@@ -23,9 +26,14 @@ pub struct Relay {
     /// When the last poll began, if it succeeded.
     last_start: Option<Instant>,
     next_slice: usize,
+    is_quiet: bool,
 }
 
 impl Relay {
+    pub fn interval(&self) -> Duration {
+        if self.is_quiet { QUIET_INTERVAL } else { INTERVAL }
+    }
+
     pub fn poll(&mut self, storage: &dyn Storage, locals: &Locals) -> Result<()> {
         let (start, last_start, mut watched) = (Instant::now(), self.last_start.take(), locals.watched());
         watched.retain(|local| storage.can_reach(&local.name));
@@ -34,6 +42,7 @@ impl Relay {
             Some(last) => storage.recent_signals(last.elapsed() + SLOWEST_COMMIT, watched.len())?,
             None => None,
         };
+        self.is_quiet = recent.as_ref().is_some_and(Vec::is_empty);
         let mut slice = 0..0;
         if self.poll_count.is_multiple_of(POLLS_PER_SLICE) {
             let first = if self.next_slice < watched.len() { self.next_slice } else { 0 };

@@ -19,8 +19,6 @@ use crate::{
 const SLOW_THREADS: usize = 3;
 const TEND_INTERVAL: Duration = Duration::from_millis(250);
 const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
-/// How often other nodes' commits are looked for, while a subscriber waits on this one.
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(15);
 /// How late another node must be with a shard's work before this one takes it over.
 const TAKEOVER_DELAY: Duration = Duration::from_millis(100);
 /// A thread may be waiting for a disk or a database that does not answer, and is safe to abandon.
@@ -49,8 +47,11 @@ impl Threads {
         if traits.shared {
             threads.add(actor, "lapsedb-signals", |actor| {
                 let mut relay = Relay::default();
-                // A failure is reported by `tend`, and the next success relays all that was missed.
-                repeat(actor, SIGNAL_INTERVAL, |actor| drop(relay.poll(&*actor.storage, &actor.locals)));
+                while !actor.mailbox.is_closed() {
+                    // A failure is reported by `tend`, and the next success relays all that was missed.
+                    let _ = relay.poll(&*actor.storage, &actor.locals);
+                    thread::park_timeout(relay.interval());
+                }
             })?;
         }
         Ok(threads)
@@ -90,7 +91,7 @@ impl Threads {
     }
 }
 
-fn repeat(actor: &Actor, interval: Duration, mut work: impl FnMut(&Actor)) {
+fn repeat(actor: &Actor, interval: Duration, work: fn(&Actor)) {
     while !actor.mailbox.is_closed() {
         work(actor);
         thread::park_timeout(interval);
