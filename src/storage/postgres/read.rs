@@ -134,8 +134,15 @@ impl Snapshot for Session {
         Ok(self.shards(select_shards!(only "shard = $1"), &[&key])?.pop().map(|(shard, _)| shard))
     }
 
-    /// By their keys, since Citus would ask every worker for a range.
     fn shards_of(&self, container: &Name) -> Result<Vec<Arc<Shard>>> {
+        if !self.connection.is_citus() {
+            let sql = concat!(
+                select_shards!("shard = $1 UNION ALL "),
+                select_shards!("shard > $1 || '#' AND shard < $1 || '$'")
+            );
+            return self.shards(sql, &[&&**container]).map(without_change_ids);
+        }
+        // By their keys, since Citus would ask every worker for a range.
         self.whole_containers(|| {
             self.inner.lost_workers.check(container)?;
             let mut found = self.shards(select_shards!(only "shard = $1"), &[&&**container])?;
