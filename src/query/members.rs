@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use memchr::{memchr_iter, memchr2_iter, memmem::Finder};
+use smallvec::SmallVec;
 
 use super::QueryError;
 use super::budget::Budget;
@@ -33,6 +34,8 @@ thread_local! {
 #[derive(Default)]
 pub struct Members {
     searches: Cell<usize>,
+    /// Where the values lie that those have found, since paths into one member are often used together.
+    found: RefCell<SmallVec<[Range<usize>; MAX_SEARCHES]>>,
     has_plain_escapes: OnceCell<bool>,
     /// Where each member's quoted name and value lie.
     listed: OnceCell<Vec<(Range<usize>, Range<usize>)>>,
@@ -41,6 +44,13 @@ pub struct Members {
 impl Members {
     /// Of repeated names the last wins. `object` must be the same on every call.
     pub fn find<'a>(&self, object: &'a str, name: &str, budget: &Budget) -> Result<Option<&'a str>, QueryError> {
+        let has_name = |value: &&Range<usize>| {
+            let before = object[..value.start].strip_suffix("\":").and_then(|before| before.strip_suffix(name));
+            before.is_some_and(|before| before.ends_with('"'))
+        };
+        if let Some(value) = self.found.borrow().iter().find(has_name).filter(|_| is_plain_name(name)) {
+            return Ok(object.get(value.clone()));
+        }
         self.searches.set(self.searches.get() + 1);
         if self.searches.get() <= MAX_SEARCHES
             && object.len() <= MAX_SEARCHED_BYTES
@@ -48,7 +58,9 @@ impl Members {
             && is_plain_name(name)
             && *self.has_plain_escapes.get_or_init(|| has_plain_escapes(object.as_bytes()))
         {
-            return Ok(FINDERS.with_borrow_mut(|finders| search(object, finder(finders, name))));
+            let found = FINDERS.with_borrow_mut(|finders| search(object, finder(finders, name)));
+            self.found.borrow_mut().extend(found.clone());
+            return Ok(found.and_then(|value| object.get(value)));
         }
         let listed = self.listed.get_or_init(|| list(object));
         budget.work(listed.len() * (2 + name.len() / 8))?;
@@ -80,7 +92,7 @@ fn finder<'a>(finders: &'a mut VecDeque<Finder<'static>>, name: &str) -> &'a Fin
     &finders[place]
 }
 
-fn search<'a>(object: &'a str, finder: &Finder) -> Option<&'a str> {
+fn search(object: &str, finder: &Finder) -> Option<Range<usize>> {
     let text = object.as_bytes();
     let (mut counted, mut depth, mut found) = (0, 0, None);
     for start in finder.find_iter(text) {
@@ -94,7 +106,7 @@ fn search<'a>(object: &'a str, finder: &Finder) -> Option<&'a str> {
             found = Some(start + finder.needle().len());
         }
     }
-    Some(Reader::new(object.get(found?..)?).value())
+    found.and_then(|start| Some(start..start + Reader::new(object.get(start..)?).value().len()))
 }
 
 /// How many more objects open than close, in a text that starts outside any string.
