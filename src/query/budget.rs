@@ -27,41 +27,54 @@ const MAX_STEPS_AFTER_SCAN: usize = 2 << 30;
 /// What it costs to look at one element of an array, beside its bytes.
 pub const STEPS_PER_ELEMENT: usize = 32;
 
-#[derive(Debug)]
+/// What a budget allows.
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    steps: usize,
+    built_bytes: usize,
+    steps_after_scan: usize,
+}
+
+impl Allowance {
+    /// Enough for a plain query of a few kilobytes. It is too little to compile a regular expression.
+    pub const SMALL: Self = Self { steps: 16 << 10, built_bytes: 16 << 10, steps_after_scan: 256 << 10 };
+}
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self { steps: MAX_STEPS, built_bytes: MAX_BUILT_BYTES, steps_after_scan: MAX_STEPS_AFTER_SCAN }
+    }
+}
+
+#[derive(Debug, Default)]
 pub struct Budget {
-    max_steps: usize,
-    max_built_bytes: usize,
+    max: Allowance,
     steps: Cell<usize>,
     built_bytes: Cell<usize>,
     joined_values: Cell<usize>,
     earlier_steps: Cell<usize>,
 }
 
-impl Default for Budget {
-    fn default() -> Self {
-        Self {
-            max_steps: MAX_STEPS,
-            max_built_bytes: MAX_BUILT_BYTES,
-            steps: Cell::new(0),
-            built_bytes: Cell::new(0),
-            joined_values: Cell::new(0),
-            earlier_steps: Cell::new(0),
-        }
-    }
-}
-
 impl Budget {
+    pub fn new(max: Allowance) -> Self {
+        Self { max, ..Self::default() }
+    }
+
     pub fn for_condition(item_bytes: usize) -> Self {
-        let max_steps = MAX_CONDITION_STEPS + 2 * item_bytes;
-        Self { max_steps, max_built_bytes: MAX_CONDITION_BUILT_BYTES, ..Self::default() }
+        let steps = MAX_CONDITION_STEPS + 2 * item_bytes;
+        Self::new(Allowance { steps, built_bytes: MAX_CONDITION_BUILT_BYTES, ..Allowance::default() })
     }
 
     pub fn work(&self, steps: usize) -> Result<(), QueryError> {
-        spend(&self.steps, steps, self.max_steps, "steps of work on one item")
+        spend(&self.steps, steps, self.max.steps, "steps of work on one item")
     }
 
     pub fn build(&self, bytes: usize) -> Result<(), QueryError> {
-        spend(&self.built_bytes, bytes, self.max_built_bytes, "bytes of values built for one item")
+        spend(&self.built_bytes, bytes, self.max.built_bytes, "bytes of values built for one item")
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.steps.get() > self.max.steps || self.built_bytes.get() > self.max.built_bytes
     }
 
     pub fn join(&self) -> Result<(), QueryError> {
@@ -81,7 +94,12 @@ impl Budget {
     pub fn renew(&self) -> Result<(), QueryError> {
         self.built_bytes.set(0);
         self.joined_values.set(0);
-        spend(&self.earlier_steps, self.steps.take(), MAX_STEPS_AFTER_SCAN, "steps of work on groups and sorted rows")
+        spend(
+            &self.earlier_steps,
+            self.steps.take(),
+            self.max.steps_after_scan,
+            "steps of work on groups and sorted rows",
+        )
     }
 }
 

@@ -51,6 +51,7 @@ mod window;
 #[cfg(test)]
 mod tests;
 
+pub use budget::Allowance;
 pub use condition::Condition;
 pub use error::QueryError;
 pub use item::Stored;

@@ -17,12 +17,15 @@ use crate::model::{
 
 /// A path that would multiply the ranges or partitions past this is left to the evaluator.
 const MAX_RANGES: usize = 4096;
+const STEPS_PER_RANGE: usize = 128;
 
 #[derive(Debug)]
 pub struct Plan {
     /// Every row is from one of these partitions or prefixes. `None` is all of the container.
     pub partitions: Option<Vec<PartitionKey>>,
     pub access: Access,
+    /// Whether planning ran out of its budget, so that a larger one might give a narrower plan.
+    pub is_hasty: bool,
 }
 
 #[derive(Debug)]
@@ -85,13 +88,13 @@ impl Query {
         now_millis: i64,
     ) -> Plan {
         if partition.is_none() && self.only_counts() {
-            return Plan { partitions: None, access: Access::Counters };
+            return Plan { partitions: None, access: Access::Counters, is_hasty: false };
         }
         // An index holds etags without the quotes that Cosmos DB's have.
         let has_etag =
             |index: &SecondaryIndex| index.definition.paths.iter().any(|path| path.starts_with_one_of(&["_etag"]));
         let indexes = indexes.filter(|index| self.container.is_none() || !has_etag(index));
-        let budget = Budget::default();
+        let budget = Budget::new(self.allowance);
         let constants = Constants { parameters: &self.parameters, now_millis, random_seed: 0 };
         let (statement, scope) = (self.scanning_statement(), Scope::new(constants, &budget, &[], None));
         let analysis = Analysis::of(statement, scope);
@@ -105,7 +108,7 @@ impl Query {
             let values = component.to_json().map(|json| Values::OneOf(vec![json]));
             planner.analysis.constraints.extend(values.map(|values| (Subject::Path(path.steps()), values)));
         }
-        Plan { access: planner.access(schema, indexes, partitions.as_deref()), partitions }
+        Plan { access: planner.access(schema, indexes, partitions.as_deref()), partitions, is_hasty: budget.is_spent() }
     }
 }
 
@@ -128,7 +131,7 @@ impl Planner<'_> {
             let pins_partition = known.iter().all(|key| pinned.iter().any(|path| path.steps == key.steps()));
             let is_usable = match pins_partition {
                 true => access.merit() > (known.len(), false, false),
-                false => access.are_points && access.ranges.len() * partitions.map_or(1, <[_]>::len) <= MAX_RANGES,
+                false => access.are_points && self.can_list(access.ranges.len() * partitions.map_or(1, <[_]>::len)),
             };
             is_usable.then_some(IndexAccess { pins_partition, ..access })
         };
@@ -138,6 +141,10 @@ impl Planner<'_> {
             (_, Some(deadlines)) => deadlines,
             (index, None) => index.map_or(Access::Scan, Access::Index),
         }
+    }
+
+    fn can_list(&self, range_count: usize) -> bool {
+        range_count <= MAX_RANGES && self.budget.work(range_count * STEPS_PER_RANGE).is_ok()
     }
 
     /// The fewest values that any constraint lists for a path.
@@ -165,7 +172,7 @@ impl Planner<'_> {
     fn partitions(&self, schema: &Schema) -> Option<Vec<PartitionKey>> {
         let mut keys: Vec<Vec<PartitionKey>> = vec![Vec::new()];
         for path in &schema.key_paths {
-            let Some(values) = self.one_of(&path.steps()).filter(|values| values.len() * keys.len() <= MAX_RANGES)
+            let Some(values) = self.one_of(&path.steps()).filter(|values| self.can_list(values.len() * keys.len()))
             else {
                 break;
             };
@@ -193,8 +200,9 @@ impl Planner<'_> {
             };
             return Some(partitions.iter().filter_map(key).collect());
         }
-        let ids =
-            self.one_of(&[PathStep::Name("id".to_owned())]).filter(|ids| ids.len() * partitions.len() <= MAX_RANGES)?;
+        let ids = self
+            .one_of(&[PathStep::Name("id".to_owned())])
+            .filter(|ids| self.can_list(ids.len() * partitions.len()))?;
         let ids: Vec<_> = ids.iter().filter_map(|id| json::unquote(id)).collect();
         Some(
             partitions
@@ -208,7 +216,7 @@ impl Planner<'_> {
         let paths = &index.definition.paths;
         let (mut prefixes, mut equality_count) = (vec![vec![index.id]], 0);
         for path in paths {
-            let values = self.one_of(&path.steps).filter(|values| values.len() * prefixes.len() <= MAX_RANGES);
+            let values = self.one_of(&path.steps).filter(|values| self.can_list(values.len() * prefixes.len()));
             let component = |json: &String| {
                 order::encode(Some(json), self.budget).ok().map(|mut bytes| {
                     entry::cut_short(&mut bytes, 0);

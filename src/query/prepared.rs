@@ -1,6 +1,7 @@
 //! A prepared query: its statement, parsed and checked, with the values of its parameters.
 
 use super::aggregate::Aggregate;
+use super::budget::Allowance;
 use super::item::PROPERTIES_WITHOUT_BODY;
 use super::syntax::{Operator, Origin, Slot, Statement, Term};
 use super::{QueryError, lexer, limits, parser};
@@ -15,7 +16,7 @@ pub struct Query {
     pub(super) statement: Statement,
     /// Compact JSON texts, by [`Term::Parameter`].
     pub(super) parameters: Vec<String>,
-    /// Zero unless it calls `RAND()`.
+    pub(super) allowance: Allowance,
     pub(super) random_seed: u64,
     /// Without `FROM`, it is evaluated once and reads no item.
     pub(super) reads_items: bool,
@@ -34,14 +35,33 @@ pub struct Resources {
 impl Query {
     /// Checks a query. A parameter is a name, with its `@`, and a JSON text.
     pub fn parse(text: &str, parameters: &[(String, String)]) -> Result<Query, QueryError> {
-        let parser::Checked { syntax: mut statement, parameters, random_seed } = parser::query(text, parameters)?;
+        Self::parse_within(text, parameters, Allowance::default())
+    }
+
+    /// The same, with other limits on the work of parsing it, of planning it, and of each item.
+    pub fn parse_within(
+        text: &str,
+        parameters: &[(String, String)],
+        allowance: Allowance,
+    ) -> Result<Query, QueryError> {
+        let parser::Checked { syntax: mut statement, parameters, random_seed } =
+            parser::query(text, parameters, allowance)?;
         let reads_items = innermost(&statement).scans;
         let mut subqueries = Vec::new();
         detach_subqueries(&mut statement, &mut subqueries);
         let expressions = subqueries.first_mut().unwrap_or(&mut statement).expressions_mut();
         let reads_body =
             expressions.into_iter().any(|expression| expression.reads_other_than(&PROPERTIES_WITHOUT_BODY));
-        Ok(Query { subqueries, statement, parameters, random_seed, reads_items, reads_body, container: None })
+        Ok(Query {
+            subqueries,
+            statement,
+            parameters,
+            allowance,
+            random_seed,
+            reads_items,
+            reads_body,
+            container: None,
+        })
     }
 
     pub fn showing(mut self, Resources { rid, span }: &Resources) -> Self {

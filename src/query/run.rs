@@ -131,7 +131,7 @@ impl Run {
 
     /// For a scan in which few items are expected to match.
     pub fn begin_prefilter(&mut self) {
-        let budget = Budget::default();
+        let budget = Budget::new(self.query.allowance);
         let scope = Scope::new(constants(&self.query, &self.pager), &budget, &[], None);
         let constraints = Analysis::of(self.query.scanning_statement(), scope).constraints;
         self.prefilter = Prefilter::of(&constraints).filter(|_| self.reads_body());
@@ -164,7 +164,7 @@ impl Run {
             return Some(false);
         }
         let (view, budget) =
-            (ItemView::of_item(item, self.reads_body(), self.query.container).ok()?, Budget::default());
+            (ItemView::of_item(item, self.reads_body(), self.query.container).ok()?, Budget::new(self.query.allowance));
         let scope =
             Scope::new(constants(&self.query, &self.pager), &budget, item.parts().0.key.as_bytes(), Some(&view));
         let statement = &self.query.statement;
@@ -195,7 +195,7 @@ impl Run {
         if self.streams() || !(exhausted || self.has_all_rows) {
             return self.pager.finish(!exhausted);
         }
-        let budget = Budget::default();
+        let budget = Budget::new(self.query.allowance);
         let scope = Scope::new(constants(&self.query, &self.pager), &budget, &[], None);
         let mut has_more = false;
         for (index, statement) in self.query.statements().enumerate() {
@@ -214,7 +214,7 @@ impl Run {
     }
 
     fn take(&mut self, key: &[u8], rank: &[u8], item: &ItemView<'_>) -> Flow {
-        let budget = Budget::default();
+        let budget = Budget::new(self.query.allowance);
         let scope = Scope::new(constants(&self.query, &self.pager), &budget, key, Some(item));
         if self.streams() {
             return stream(&self.query.statement, &scope, &mut self.pager);

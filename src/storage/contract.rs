@@ -20,8 +20,8 @@ pub trait Storage: Send + Sync {
         self.snapshot()
     }
 
-    /// A snapshot whose point reads, and reads of events, never wait. One that the caches cannot answer, or that is large,
-    /// fails with `Error::slow_path`.
+    /// A snapshot whose reads of items, indexes and events never wait. A point read that the caches cannot answer fails
+    /// with `Error::slow_path`, as does any that is large. Such a scan fails with an error of any kind.
     fn cached_snapshot(&self) -> Option<Box<dyn Snapshot>> {
         None
     }

@@ -78,6 +78,8 @@ pub struct Judge {
     pub damage: Option<Damage>,
     /// It is gone once the caller has left.
     pub caller: Weak<()>,
+    /// Then it only adds up its charge.
+    pub pays_at_end: bool,
 }
 
 pub enum Progress {
@@ -176,7 +178,7 @@ impl Judge {
             return Err(Error::timed_out());
         }
         let cost = RequestUnits::read(header.bytes);
-        match local.spend(shard, now, cost) {
+        match if self.pays_at_end { Ok(()) } else { local.spend(shard, now, cost) } {
             Ok(()) => {
                 self.charge += cost;
                 self.retrieved.add(header);

@@ -12,7 +12,7 @@ use winnow::combinator::{opt, preceded, separated, terminated};
 use winnow::prelude::*;
 use winnow::stream::{Stateful, TokenSlice};
 
-use super::budget::Budget;
+use super::budget::{Allowance, Budget};
 use super::lexer::{self, Kind};
 use super::limits::MAX_TEXT_BYTES;
 use super::syntax::{Expression, Name, Operator, Origin, SortKey, Source, Statement, Term};
@@ -39,8 +39,12 @@ pub struct Checked<T> {
     pub random_seed: u64,
 }
 
-pub fn query(text: &str, parameters: &[(String, String)]) -> Result<Checked<Statement>, QueryError> {
-    parse(text, parameters, |input| {
+pub fn query(
+    text: &str,
+    parameters: &[(String, String)],
+    allowance: Allowance,
+) -> Result<Checked<Statement>, QueryError> {
+    parse(text, parameters, allowance, |input| {
         let mut statement = statement(input)?;
         accept(input, ";");
         end(input, "an operator, a later clause or the end")?;
@@ -50,7 +54,7 @@ pub fn query(text: &str, parameters: &[(String, String)]) -> Result<Checked<Stat
 }
 
 pub fn condition(text: &str, parameters: &[(String, String)]) -> Result<Checked<Expression>, QueryError> {
-    parse(text, parameters, |input| {
+    parse(text, parameters, Allowance::default(), |input| {
         let mut item_name = "c".to_owned();
         if accept(input, "FROM") {
             let container = required(input, name, "a name for the item, such as c")?;
@@ -67,6 +71,7 @@ pub fn condition(text: &str, parameters: &[(String, String)]) -> Result<Checked<
 fn parse<T>(
     text: &str,
     parameters: &[(String, String)],
+    allowance: Allowance,
     whole: fn(&mut Input<'_>) -> Parsed<T>,
 ) -> Result<Checked<T>, QueryError> {
     if text.len() > MAX_TEXT_BYTES {
@@ -95,7 +100,7 @@ fn parse<T>(
             depth: 0,
             allows_aggregates: false,
             subquery,
-            budget: Budget::default(),
+            budget: Budget::new(allowance),
         },
     };
     let syntax = whole(&mut input).map_err(|failure| match failure {

@@ -34,6 +34,11 @@ pub trait View: Send + Sync {
         self.get(key).ok()?
     }
 
+    /// A copy in which a scan, and the search for an earlier key, fail rather than wait for I/O. `None` if they never wait.
+    fn without_waiting(&self) -> Option<Box<dyn View>> {
+        None
+    }
+
     /// One answer for each key.
     fn get_many(&self, keys: &[KeyBytes]) -> Vec<Result<Option<Bytes>>> {
         keys.iter().map(|key| self.get(key)).collect()

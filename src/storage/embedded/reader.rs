@@ -14,6 +14,7 @@ use prost::Message;
 use smallvec::SmallVec;
 
 use super::{
+    engine::View,
     entries,
     layout::{self, Key, PREFIX_BYTES, Table},
     writer::{Published, Writer},
@@ -32,8 +33,12 @@ use crate::{
 
 /// About a millisecond's worth: what one shard's turn may step over in the fast lane, and one seek.
 const TOMBSTONES: usize = 16 * 1024;
-/// Copying a larger body would hold up the thread that asked for a cached read.
-const CACHED_BODY_BYTES: u32 = 64 << 10;
+/// More would hold up the thread that asked for a cached read: the bodies of one call, and in all of a reader's calls
+/// the tombstones, and the keys and entries. A scan counts as several more of those.
+const CACHED_BODY_BYTES: u64 = 64 << 10;
+const CACHED_TOMBSTONES: usize = 256;
+const CACHED_ENTRIES: usize = 96;
+const ENTRIES_PER_SCAN: usize = 4;
 /// Larger bodies are read one at a time. That work is copying and faulting in memory, so a burst of it on many
 /// threads would finish no sooner, and would take the cores from every other call.
 const LARGE_BODY_BYTES: u32 = 256 << 10;
@@ -58,6 +63,8 @@ pub struct Reader {
     writer: Arc<Writer>,
     effort: Effort,
     tombstones: AtomicUsize,
+    /// How many more entries it may read.
+    room: AtomicUsize,
 }
 
 impl Reader {
@@ -66,7 +73,30 @@ impl Reader {
     }
 
     fn of(published: Arc<Published>, writer: &Arc<Writer>, effort: Effort) -> Box<Self> {
-        Box::new(Self { published, writer: writer.clone(), effort, tombstones: AtomicUsize::new(usize::MAX) })
+        let (tombstones, room) = match effort {
+            Effort::Cached => (CACHED_TOMBSTONES, CACHED_ENTRIES),
+            Effort::FewTombstones | Effort::Any => (usize::MAX, usize::MAX),
+        };
+        Box::new(Self { published, writer: writer.clone(), effort, tombstones: tombstones.into(), room: room.into() })
+    }
+
+    fn take_room(&self, count: usize) -> Result<()> {
+        let taken = self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(count));
+        taken.map(drop).map_err(|_| Error::slow_path())
+    }
+
+    /// Runs a scan for up to `limit` entries within this reader's effort. It is given a view, its limit and its tombstones.
+    fn bounded<T>(
+        &self,
+        limit: usize,
+        scan: impl FnOnce(&dyn View, usize, &mut usize) -> Result<Vec<T>>,
+    ) -> Result<Vec<T>> {
+        let (view, mut tombstones) = (&*self.published.view, self.tombstones.load(Relaxed));
+        self.take_room(ENTRIES_PER_SCAN)?;
+        let cached = (self.effort == Effort::Cached).then(|| view.without_waiting()).flatten();
+        let found = scan(cached.as_deref().unwrap_or(view), limit.min(self.room.load(Relaxed) + 1), &mut tombstones);
+        self.tombstones.store(tombstones, Relaxed);
+        found.and_then(|found| self.take_room(found.len()).map(|()| found))
     }
 
     fn get(&self, key: Key) -> Result<Option<Bytes>> {
@@ -83,19 +113,20 @@ impl Reader {
         limit: usize,
         convert: impl Fn(&[u8], &[u8]) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let (mut found, mut tombstones) = (Vec::new(), self.tombstones.load(Relaxed));
+        let mut found = Vec::new();
         if limit == 0 || range.is_empty() {
             return Ok(found);
         }
-        let gave_up = self.published.view.scan(range, &mut tombstones, &mut |key, value| {
-            if found.len() == FEW_ENTRIES {
-                found.reserve(limit.min(MOST_RESERVED_ENTRIES).saturating_sub(FEW_ENTRIES));
-            }
-            found.push(convert(key, value)?);
-            Ok(if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
-        })?;
-        self.tombstones.store(tombstones, Relaxed);
-        if gave_up.is_some() { Err(Error::slow_path()) } else { Ok(found) }
+        self.bounded(limit, |view, limit, tombstones| {
+            let gave_up = view.scan(range, tombstones, &mut |key, value| {
+                if found.len() == FEW_ENTRIES {
+                    found.reserve(limit.min(MOST_RESERVED_ENTRIES).saturating_sub(FEW_ENTRIES));
+                }
+                found.push(convert(key, value)?);
+                Ok(if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+            })?;
+            if gave_up.is_some() { Err(Error::slow_path()) } else { Ok(found) }
+        })
     }
 
     fn records<R: Message + Default + Into<T>, T>(&self, range: Range<Vec<u8>>, limit: usize) -> Result<Vec<T>> {
@@ -124,7 +155,9 @@ impl Reader {
 
     fn read_bodies(&self, shard: &Shard, headers: &[&Header]) -> Result<Vec<Option<Body>>> {
         let largest = headers.iter().map(|header| header.bytes).max().unwrap_or(0);
-        if self.effort == Effort::Cached && largest > CACHED_BODY_BYTES {
+        if self.effort == Effort::Cached
+            && headers.iter().map(|header| u64::from(header.bytes)).sum::<u64>() > CACHED_BODY_BYTES
+        {
             return Err(Error::slow_path());
         }
         let _turn = (self.effort == Effort::Any && largest > LARGE_BODY_BYTES).then(|| self.writer.large_read.lock());
@@ -165,7 +198,7 @@ impl Transaction for Reader {
 
 impl Snapshot for Reader {
     fn share(&self) -> Option<Box<dyn Snapshot + Sync>> {
-        Some(Self::of(self.published.clone(), &self.writer, self.effort))
+        (self.effort != Effort::Cached).then(|| Self::of(self.published.clone(), &self.writer, self.effort) as _)
     }
 
     fn shard(&self, name: &ShardName) -> Result<Option<Arc<Shard>>> {
@@ -196,6 +229,7 @@ impl Snapshot for Reader {
         let header = |(value, key): (Result<Option<Bytes>>, &ItemKey)| {
             value?.map(|value| Ok(decode::<HeaderRecord>(&value)?.with_key(key.clone()))).transpose()
         };
+        self.take_room(keys.len())?;
         if self.reads_one_by_one(keys.len()) {
             return keys.iter().map(|key| header((self.get(stored_key(key)), key))).collect();
         }
@@ -218,10 +252,9 @@ impl Snapshot for Reader {
     }
 
     fn entries(&self, shard: &Shard, range: Range<&[u8]>, direction: Direction, limit: usize) -> Result<Vec<Entry>> {
-        let mut tombstones = self.tombstones.load(Relaxed);
-        let found = entries::read(&*self.published.view, shard.id(), (range, direction), limit, &mut tombstones);
-        self.tombstones.store(tombstones, Relaxed);
-        found
+        self.bounded(limit, |view, limit, tombstones| {
+            entries::read(view, shard.id(), (range, direction), limit, tombstones)
+        })
     }
 
     fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>> {
@@ -253,7 +286,11 @@ impl Snapshot for Reader {
 
     fn count(&self, shard: &Shard, index: Index, from: Position, until: Timestamp) -> Result<u64> {
         let range = layout::index(shard.id(), index).between(from, until);
-        if range.is_empty() { Ok(0) } else { self.published.view.count_keys(range) }
+        match self.effort {
+            _ if range.is_empty() => Ok(0),
+            Effort::Cached => Err(Error::slow_path()),
+            Effort::FewTombstones | Effort::Any => self.published.view.count_keys(range),
+        }
     }
 
     fn events(&self, shard: &Shard, after: Sequence, limit: usize) -> Result<Vec<Event>> {

@@ -17,7 +17,7 @@ use super::store::{LongView, Store};
 use crate::{
     clock::Clock,
     model::{Damage, Error, IndexState, Name, PartitionKey, RequestUnits, Result, Schema, Settings, Timestamp},
-    query::{Access, Plan, Query, Resources, Run},
+    query::{Access, Allowance, Plan, Query, Resources, Run},
     quota::{Holder, Permit},
     store::{
         candidates::{Candidates, Sequels, place_reached},
@@ -31,7 +31,10 @@ use crate::{
 
 /// How many batches one trip to a thread may take, if the page may well end in them.
 const BATCHES_PER_TRIP: usize = 4;
+/// The longest text and parameters of a query that is tried on the thread that received it.
+const INLINE_REQUEST_BYTES: usize = 1 << 10;
 
+#[derive(Clone)]
 pub struct QueryRequest {
     pub text: String,
     /// Names, and values as JSON.
@@ -58,6 +61,7 @@ struct Route {
     /// With the partition that the plan has found, if that is only one.
     request: QueryRequest,
     is_short: bool,
+    allowance: Allowance,
     /// What it was planned by.
     schema: Arc<Schema>,
 }
@@ -85,7 +89,9 @@ impl Store {
         let (settings, now) = (self.settings(name).await?, self.now());
         self.inner
             .pool
-            .run(Holder::Container(name.clone()), move || Ok(request.plan(&settings, now)?.0.to_string()))
+            .run(Holder::Container(name.clone()), move || {
+                Ok(request.plan(&settings, now, Allowance::default())?.0.to_string())
+            })
             .await
     }
 
@@ -107,15 +113,21 @@ impl Store {
     }
 
     /// Takes a slot of the query's kind, and makes its first trip to a thread. Waking a thread takes as long as most
-    /// short queries do, so if a slot for one is free, the trip that plans the query also begins it.
+    /// short queries do. So if a slot for one is free, it is tried without, and then the trip that plans it also begins it.
     async fn begin_query(&self, name: &Name, request: QueryRequest, caller: Weak<()>) -> Result<(Begun, Permit)> {
         let (pool, lanes, store) = (&self.inner.pool, &self.inner.lanes, self.clone());
         let route = match lanes.short_reads.try_take(Holder::Container(name.clone())) {
-            None => self.read_view(name, Scope::One(0), |view| Route::new(request, &view)).await?,
+            None => {
+                self.read_view(name, Scope::One(0), |view| Route::new(request, &view, Allowance::default())).await?
+            }
             Some(slot) => {
+                if let Some(page) = self.try_inline(name, &request, &caller) {
+                    return Ok((Break(page), slot));
+                }
                 let (store, name, caller) = (store.clone(), name.clone(), caller.clone());
                 let attempt = move || {
-                    let route = Route::new(request, &store.inner.reader.view(&name, &Scope::One(0))?)?;
+                    let route =
+                        Route::new(request, &store.inner.reader.view(&name, &Scope::One(0))?, Allowance::default())?;
                     let view = route.is_short.then(|| store.inner.reader.view(&name, &route.scope())).transpose()?;
                     Ok(match view.filter(|view| !view.needs_barrier()) {
                         Some(view) => Break((store.begin_scan(view, &route, caller)?, slot)),
@@ -133,14 +145,33 @@ impl Store {
         pool.run_alone(move || Ok((store.begin_scan(view, &route, caller)?, slot))).await
     }
 
-    fn begin_scan(&self, view: View, route: &Route, caller: Weak<()>) -> Result<Begun> {
-        if view.settings().schema != route.schema {
-            return Err(Error::container_recreated());
+    /// Makes a whole first page from the caches, if it is small and takes little work. Otherwise, and on any error,
+    /// the attempt leaves no trace. It is paid for only at its end, so the container must have no budget to wait for.
+    fn try_inline(&self, name: &Name, request: &QueryRequest, caller: &Weak<()>) -> Option<QueryPage> {
+        let parameters = request.parameters.iter().map(|(name, json)| name.len() + json.len());
+        if request.resume.is_some() || request.text.len() + parameters.sum::<usize>() > INLINE_REQUEST_BYTES {
+            return None;
         }
+        let reader = &self.inner.reader;
+        let first = reader.cached_view(name, &Scope::One(0)).ok()??;
+        let route = Route::new(request.clone(), &first, Allowance::SMALL).ok().filter(|route| route.is_short)?;
+        let view = reader.cached_view(name, &route.scope()).ok()??;
+        if view.needs_barrier() || !view.settings().throughput.is_serverless() {
+            return None;
+        }
+        let mut scan = Scan::new(view, &route, &self.inner.sequels, caller.clone(), None).ok()?;
+        scan.judge.pays_at_end = true;
+        loop {
+            match scan.advance(self.now(), self.clock()).ok()? {
+                (Progress::Done { exhausted }, done) => return done.finish(exhausted, &self.inner.sequels).ok(),
+                (_, unfinished) => scan = unfinished,
+            }
+        }
+    }
+
+    fn begin_scan(&self, view: View, route: &Route, caller: Weak<()>) -> Result<Begun> {
         let sequels = &self.inner.sequels;
-        match Scan::new(view, &route.request, sequels, caller, self.ticket.deadline())?
-            .advance(self.now(), self.clock())?
-        {
+        match Scan::new(view, route, sequels, caller, self.ticket.deadline())?.advance(self.now(), self.clock())? {
             (Progress::Done { exhausted }, scan) => scan.finish(exhausted, sequels).map(Break),
             unfinished => Ok(Continue(Box::new(unfinished))),
         }
@@ -195,11 +226,16 @@ impl Store {
 }
 
 impl Route {
-    fn new(request: QueryRequest, view: &View) -> Result<Self> {
-        let (plan, streams) = request.plan(view.settings(), view.first().now)?;
-        let is_short = plan.is_short(streams);
+    fn new(request: QueryRequest, view: &View, allowance: Allowance) -> Result<Self> {
+        let (plan, streams) = request.plan(view.settings(), view.first().now, allowance)?;
+        let is_short = plan.is_short(streams) && !plan.is_hasty;
         let partition = plan.partitions.filter(|all| all.len() == 1).and_then(|mut only| only.pop());
-        Ok(Self { request: QueryRequest { partition, ..request }, is_short, schema: view.settings().schema.clone() })
+        Ok(Self {
+            request: QueryRequest { partition, ..request },
+            is_short,
+            allowance,
+            schema: view.settings().schema.clone(),
+        })
     }
 
     fn scope(&self) -> Scope {
@@ -208,8 +244,9 @@ impl Route {
 }
 
 impl QueryRequest {
-    fn start(&self, now: Timestamp) -> Result<Run> {
-        let query = self.resources.iter().fold(Query::parse(&self.text, &self.parameters)?, Query::showing);
+    fn start(&self, now: Timestamp, allowance: Allowance) -> Result<Run> {
+        let query =
+            self.resources.iter().fold(Query::parse_within(&self.text, &self.parameters, allowance)?, Query::showing);
         Ok(query.start(self.page_size, self.resume.as_deref(), now.0)?)
     }
 
@@ -222,9 +259,9 @@ impl QueryRequest {
     }
 
     /// Its plan, and whether it streams.
-    fn plan(&self, settings: &Settings, now: Timestamp) -> Result<(Plan, bool)> {
+    fn plan(&self, settings: &Settings, now: Timestamp, allowance: Allowance) -> Result<(Plan, bool)> {
         let ready = settings.indexes.iter().filter(|index| index.state == IndexState::Ready);
-        let run = self.start(now)?;
+        let run = self.start(now, allowance)?;
         Ok((run.plan(&settings.schema, ready, self.partition.as_ref()), run.streams()))
     }
 }
@@ -232,12 +269,15 @@ impl QueryRequest {
 impl Scan {
     fn new(
         view: View,
-        request: &QueryRequest,
+        Route { request, allowance, schema, .. }: &Route,
         sequels: &Sequels,
         caller: Weak<()>,
         deadline: Option<Instant>,
     ) -> Result<Self> {
-        let (settings, mut run) = (view.settings(), request.start(view.first().now)?);
+        if view.settings().schema != *schema {
+            return Err(Error::container_recreated());
+        }
+        let (settings, mut run) = (view.settings(), request.start(view.first().now, *allowance)?);
         // A distributed database may show the shards at slightly different moments, so each is asked.
         let has =
             |id, settings: &Arc<Settings>| settings.indexes.iter().any(|index| index.id == id && index.is_complete());
@@ -274,7 +314,14 @@ impl Scan {
         }
         let feeder = Feeder::new(view, candidates, run.reads_body());
         let damage = request.skip_damaged.then(Damage::default);
-        let judge = Judge { run, charge: RequestUnits(0.0), retrieved: Retrieved::default(), damage, caller };
+        let judge = Judge {
+            run,
+            charge: RequestUnits(0.0),
+            retrieved: Retrieved::default(),
+            damage,
+            caller,
+            pays_at_end: false,
+        };
         Ok(Self { feeder, judge, plan, deadline, ahead: None, sees_all, sequel_id: id, follows_sequel })
     }
 
@@ -312,13 +359,15 @@ impl Scan {
     }
 
     fn finish(self, exhausted: bool, sequels: &Sequels) -> Result<QueryPage> {
-        let Judge { mut run, mut charge, retrieved, damage, .. } = self.judge;
-        if charge.0 == 0.0 {
-            charge = RequestUnits::LOOKUP;
-            self.feeder.view.first().spend(charge)?;
-        }
+        let Judge { mut run, mut charge, retrieved, damage, mut pays_at_end, .. } = self.judge;
         let (streams, sorted) = (run.streams(), run.take_sequel().filter(|_| exhausted).map(Arc::new));
         let page = run.finish(exhausted)?;
+        if charge.0 == 0.0 {
+            (charge, pays_at_end) = (RequestUnits::LOOKUP, true);
+        }
+        if pays_at_end {
+            self.feeder.view.first().spend(charge)?;
+        }
         let mut sequel = if streams { self.feeder.candidates.list.filter(|_| page.resume.is_some()) } else { sorted };
         // A sequel whose remaining items have all gone would give the same empty page for ever.
         let is_still_good = self.follows_sequel && page.resume.is_some() && !page.rows.is_empty();

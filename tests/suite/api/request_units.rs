@@ -49,6 +49,22 @@ async fn every_reply_has_its_charge_and_the_purge_is_metered_as_a_delete() {
 }
 
 #[tokio::test]
+async fn a_query_is_metered_once_on_either_side_of_what_is_answered_without_a_thread() {
+    let node = with_container(CreateContainerRequest { partition_key_path: "/user".into(), ..sharded(2, -1) }).await;
+    node.load((0..300).map(|id| format!(r#"{{"id":"{id}","user":{}}}"#, id / 10))).await;
+    let (before, mut charged) = (node.stats().await.user_request_units.unwrap(), 0.0);
+    let heavy = "(c.user = 0 OR RegexMatch(c.id, c.id))";
+    for (users, filter) in [(1, "true"), (5, "true"), (12, "true"), (200, "true"), (3, heavy)] {
+        let list: Vec<_> = (0..users).map(|user| user.to_string()).collect();
+        let text = format!("SELECT VALUE COUNT(1) FROM c WHERE c.user IN ({}) AND {filter}", list.join(","));
+        let (reply, count) = (query(&node, &text).await.unwrap(), 10 * users.min(30));
+        assert_eq!((reply.rows, reply.request_charge), (vec![count.to_string()], f64::from(count)), "{text}");
+        charged += reply.request_charge;
+    }
+    assert_eq!(node.stats().await.user_request_units, Some(before + charged));
+}
+
+#[tokio::test]
 async fn a_throttled_request_writes_nothing_and_its_delay_is_enough() {
     let node = Node::start().await;
     node.create_container_with(provisioned(400, None)).await.unwrap();

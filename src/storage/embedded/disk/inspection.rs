@@ -83,11 +83,17 @@ impl Inspector {
             let is_followed = |[one, next]: &[Segment; 2]| next.start <= one.start + one.file.length();
             let first = segments.array_windows().rposition(|pair| !is_followed(pair)).map_or(0, |gap| gap + 1);
             let checkpoint = segments.get(first).map_or(0, |segment| segment.start);
-            return Ok(Version { runs: Arc::new([]), memtables: Vec::new(), segments, checkpoint });
+            return Ok(Version {
+                runs: Arc::new([]),
+                memtables: Vec::new(),
+                segments,
+                checkpoint,
+                mode: ReadMode::Blocking,
+            });
         };
         let segments = self.open_segments(recovery::segment_starts(segments, &present));
         let runs = runs.into_iter().zip(0..).filter_map(|(run, id)| self.open_run(run, id)).collect();
-        Ok(Version { runs, memtables: Vec::new(), segments, checkpoint })
+        Ok(Version { runs, memtables: Vec::new(), segments, checkpoint, mode: ReadMode::Blocking })
     }
 
     fn open_segments(&mut self, starts: Vec<u64>) -> Arc<[Segment]> {

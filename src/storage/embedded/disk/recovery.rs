@@ -39,6 +39,7 @@ pub fn recover(folder: &Folder, high_water: u64, cache: &Arc<Cache>) -> Result<(
         Ok(Run { id, tables: tables.collect::<Result<_>>()?, start })
     };
     let mut version = Version {
+        mode: ReadMode::Blocking,
         runs: runs.into_iter().zip(0..).map(open_run).collect::<Result<_>>()?,
         memtables: Vec::new(),
         segments: starts.iter().map(open_segment).collect::<Result<_>>()?,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{entry::is_before, table::Table};
+use super::{cache::Access, entry::is_before, table::Table};
 use crate::model::Result;
 
 /// A run has at least one table.
@@ -34,9 +34,10 @@ impl Run {
     }
 
     /// A key that is one or two blocks before `key`, or else empty.
-    pub fn earlier_key(&self, key: &[u8]) -> Result<Vec<u8>> {
+    pub fn earlier_key(&self, key: &[u8], access: Access) -> Result<Vec<u8>> {
         let before = self.tables.partition_point(|table| is_before(&table.footer.first_key, key));
-        let mut keys = self.tables[..before].iter().rev().filter_map(|table| table.earlier_key(key).transpose());
+        let mut keys =
+            self.tables[..before].iter().rev().filter_map(|table| table.earlier_key(key, access).transpose());
         Ok(keys.next().transpose()?.unwrap_or_default())
     }
 

@@ -118,10 +118,10 @@ impl Table {
     }
 
     /// The start of the block before the one that `key` belongs in, or of the last block if `key` is past it.
-    pub fn earlier_key(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        let first = self.search(key, Access::BLOCKING)?;
+    pub fn earlier_key(&self, key: &[u8], access: Access) -> Result<Option<Vec<u8>>> {
+        let first = self.search(key, access)?;
         for number in (0..=first).rev() {
-            let leaf = self.leaf(number, Access::BLOCKING)?.unwrap_or_default();
+            let leaf = self.leaf(number, access)?.unwrap_or_default();
             let index = Index::new(&leaf);
             let is_inside = number == first && key <= &self.footer.last_key[..];
             if let Some(block) = if is_inside { index.search(key) } else { index.child_count() }.checked_sub(1) {

@@ -38,6 +38,8 @@ pub struct Version {
     pub segments: Arc<[Segment]>,
     /// The position from which a start must replay the WAL.
     pub checkpoint: u64,
+    /// How its scans read tables.
+    pub mode: ReadMode,
 }
 
 impl Version {
@@ -118,7 +120,7 @@ impl Version {
         tombstones: &mut usize,
         mut visit: impl FnMut(Entry) -> Result<ControlFlow<()>>,
     ) -> Result<Option<Vec<u8>>> {
-        let mut merge = self.sources().merge(&range.start, Access::BLOCKING)?;
+        let mut merge = self.sources().merge(&range.start, Access::Cached(self.mode))?;
         while let Some(entry) = merge.entry().filter(|entry| entry.key < &range.end[..]) {
             match entry.form {
                 Form::Tombstone if *tombstones == 0 => return Ok(Some(entry.key.to_vec())),
@@ -144,6 +146,10 @@ impl View for Version {
         self.value(key, ReadMode::CachedOnly).ok()?
     }
 
+    fn without_waiting(&self) -> Option<Box<dyn View>> {
+        Some(Box::new(Self { mode: ReadMode::CachedOnly, ..self.clone() }))
+    }
+
     fn get_many(&self, keys: &[KeyBytes]) -> Vec<Result<Option<Bytes>>> {
         multi_get::by_key(self.sources(), &self.segments, keys)
     }
@@ -154,7 +160,7 @@ impl View for Version {
 
     fn scan(&self, range: Range<Vec<u8>>, tombstones: &mut usize, visit: Visit) -> Result<Option<Vec<u8>>> {
         self.visit(range, tombstones, |entry| match entry.pointer()? {
-            Some(pointer) => visit(entry.key, &segment::read(&self.segments, pointer, ReadMode::Blocking)?),
+            Some(pointer) => visit(entry.key, &segment::read(&self.segments, pointer, self.mode)?),
             None => visit(entry.key, entry.value),
         })
     }
@@ -162,7 +168,7 @@ impl View for Version {
     /// The latest of the sources' own, so that the stretch is at most two blocks of each.
     fn earlier_key(&self, key: &[u8]) -> Result<Vec<u8>> {
         let in_memtables = self.memtables.iter().map(|memtable| Ok(memtable.earlier_key(key).to_vec()));
-        let mut keys = self.runs.iter().map(|run| run.earlier_key(key)).chain(in_memtables);
+        let mut keys = self.runs.iter().map(|run| run.earlier_key(key, Access::Cached(self.mode))).chain(in_memtables);
         keys.try_fold(Vec::new(), |latest, key| Ok(latest.max(key?)))
     }
 
