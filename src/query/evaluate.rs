@@ -19,6 +19,12 @@ const STEPS_PER_OPERATOR: usize = 16;
 type Evaluated<'a> = Result<Value<'a>, QueryError>;
 
 impl<'a> Scope<'a> {
+    /// For a whole filter, key or projection, whose value may be ready.
+    pub fn value_of(&self, expression: &'a Expression) -> Evaluated<'a> {
+        let ready = self.precomputed.and_then(|(statement, values)| values.of(statement, expression));
+        ready.map_or_else(|| self.evaluate(expression), Ok)
+    }
+
     pub fn evaluate(&self, expression: &'a Expression) -> Evaluated<'a> {
         let (mut value, steps) = match (&expression.first, expression.steps.as_slice()) {
             (Term::Item, [step, rest @ ..]) if step.operator == Operator::Index => {

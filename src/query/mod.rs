@@ -4,7 +4,8 @@
 //! (`bind`). With its parameters, that is a [`Query`] (`prepared`). A [`Run`] makes one page of it: the
 //! caller scans the live items and pushes them in, so storage, time and cancellation all stay outside.
 //! Each item is parsed as far as it is read (`item`, `members`) and joined into rows (`rows`, `evaluate`), which
-//! are then grouped, sorted and sliced (`stage`). A [`Condition`] is one expression on one item.
+//! are then grouped, sorted and sliced (`stage`). Other threads may evaluate items ahead of the run (`precompute`).
+//! A [`Condition`] is one expression on one item.
 //!
 //! A value is JSON text throughout (`value`), borrowed from the item where it can be, which keeps
 //! key order and digits. Sorting, grouping and `DISTINCT` work on byte strings that order as the
@@ -37,6 +38,8 @@ pub mod order;
 mod page;
 mod parser;
 mod plan;
+mod precompute;
+mod precomputed;
 mod prefilter;
 mod prepared;
 mod rows;
@@ -56,6 +59,8 @@ pub use condition::Condition;
 pub use error::QueryError;
 pub use item::Stored;
 pub use plan::{Access, IndexAccess, IndexOrder, Plan};
+pub use precompute::Precomputer;
+pub use precomputed::Values;
 pub use prepared::{Query, Resources, selects_value};
 pub use run::Run;
 pub use sequel::Sequel;

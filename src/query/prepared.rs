@@ -96,7 +96,11 @@ impl Query {
 
     /// The statement that reads the container, if any does.
     pub(super) fn scanning_statement(&self) -> &Statement {
-        innermost(self.subqueries.first().unwrap_or(&self.statement))
+        innermost(self.first_statement())
+    }
+
+    pub(super) fn first_statement(&self) -> &Statement {
+        self.subqueries.first().unwrap_or(&self.statement)
     }
 
     /// Whether it only sorts the rows of items, so that it has its page once it has seen the first few in order.

@@ -19,7 +19,7 @@ impl Scope<'_> {
     /// Visits each row that the statement's sources make and its filter keeps.
     pub fn each_row(&self, statement: &Statement, visit: &mut dyn FnMut(&Scope<'_>) -> Flow) -> Flow {
         self.join(&statement.sources, &mut |row| match &statement.filter {
-            Some(filter) if value::truth(&row.evaluate(filter)?) != Some(true) => Ok(Continue(())),
+            Some(filter) if value::truth(&row.value_of(filter)?) != Some(true) => Ok(Continue(())),
             _ => visit(row),
         })
     }

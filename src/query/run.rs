@@ -5,11 +5,14 @@
 //! spans the items, and then through its own, which keeps what comes next after the last position.
 
 use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
 
 use super::budget::Budget;
 use super::constraint::Analysis;
 use super::item::{ItemView, Stored};
 use super::page::{Page, Pager};
+use super::precompute::{self, Precomputer};
+use super::precomputed::Values;
 use super::prefilter::Prefilter;
 use super::scope::{Constants, Scope};
 use super::sequel::Sequel;
@@ -22,13 +25,13 @@ use crate::model::{self, Error, PartitionKey, Schema, SecondaryIndex};
 /// The execution of a query for one page.
 #[derive(Debug)]
 pub struct Run {
-    query: Query,
+    query: Arc<Query>,
     /// One for each of the query's statements, or none if it streams.
     stages: Vec<Stage>,
     pager: Pager,
     /// The rest of the scan would change nothing, as when a subquery has reached its limit.
     has_all_rows: bool,
-    prefilter: Option<Prefilter>,
+    prefilter: Option<Arc<Prefilter>>,
 }
 
 impl Query {
@@ -40,7 +43,7 @@ impl Query {
         if !stages.is_empty() || self.statement.sorts() || self.statement.grouping.is_some() {
             stages.push(Stage::last(&self.statement, &pager)?);
         }
-        Ok(Run { query: self, stages, pager, has_all_rows: false, prefilter: None })
+        Ok(Run { query: Arc::new(self), stages, pager, has_all_rows: false, prefilter: None })
     }
 }
 
@@ -134,7 +137,19 @@ impl Run {
         let budget = Budget::new(self.query.allowance);
         let scope = Scope::new(constants(&self.query, &self.pager), &budget, &[], None);
         let constraints = Analysis::of(self.query.scanning_statement(), scope).constraints;
-        self.prefilter = Prefilter::of(&constraints).filter(|_| self.reads_body());
+        self.prefilter = Prefilter::of(&constraints).filter(|_| self.reads_body()).map(Arc::new);
+    }
+
+    /// `are_sorted` says that the items come in the order of the rows.
+    pub fn precomputer(&self, are_sorted: bool) -> Option<Precomputer> {
+        let (statement, (now_millis, random_seed)) = (self.query.first_statement(), self.first_page());
+        precompute::suits(statement).then(|| Precomputer {
+            query: self.query.clone(),
+            now_millis,
+            random_seed,
+            prefilter: self.prefilter.clone(),
+            projects: are_sorted || statement.distinct || !statement.sorts(),
+        })
     }
 
     fn rules_out(&self, item: Stored<'_>) -> bool {
@@ -143,13 +158,18 @@ impl Run {
 
     /// Takes the next live item of the scan. Its body may be empty unless [`Self::reads_body`].
     /// `rank` orders it among its ties. `Break` means that the page needs no more.
-    pub fn push_item(&mut self, item: Stored<'_>, rank: &[u8]) -> model::Result<ControlFlow<()>> {
+    pub fn push_item(
+        &mut self,
+        item: Stored<'_>,
+        rank: &[u8],
+        ready: Option<Values>,
+    ) -> model::Result<ControlFlow<()>> {
         // A query that streams must still move its position past the item.
-        if !self.streams() && self.rules_out(item) {
+        if !self.streams() && ready.is_none() && self.rules_out(item) {
             return Ok(Continue(()));
         }
         let view = ItemView::of_item(item, self.reads_body(), self.query.container)?;
-        self.push_view(item.parts().0.key.as_bytes(), rank, &view).map_err(Error::from)
+        self.push_view(item.parts().0.key.as_bytes(), rank, &view, ready).map_err(Error::from)
     }
 
     /// Takes the place of the whole scan, where the plan is [`super::Access::Counters`].
@@ -177,7 +197,7 @@ impl Run {
 
     /// Like [`Self::push_item`], for an item that is only compact JSON, and so has no deadline.
     pub fn push(&mut self, key: &[u8], json: &str) -> Flow {
-        self.push_view(key, key, &ItemView::of_json(json))
+        self.push_view(key, key, &ItemView::of_json(json), None)
     }
 
     /// Whether the page may end here, before it is full and before the scan is over.
@@ -188,7 +208,7 @@ impl Run {
     /// Ends the page. `exhausted` says that the scan reached its end.
     pub fn finish(mut self, mut exhausted: bool) -> Result<Page, QueryError> {
         if !self.query.reads_items {
-            let _ = self.take(&[], &[], &ItemView::of_json("{}"))?;
+            let _ = self.take(&[], &[], &ItemView::of_json("{}"), None)?;
             exhausted = true;
         }
         // Part of a scan says nothing about sorted or grouped rows, so that page stays empty.
@@ -209,13 +229,14 @@ impl Run {
         self.pager.finish(has_more)
     }
 
-    fn push_view(&mut self, key: &[u8], rank: &[u8], item: &ItemView<'_>) -> Flow {
-        if self.needs_items() { self.take(key, rank, item) } else { Ok(Break(())) }
+    fn push_view(&mut self, key: &[u8], rank: &[u8], item: &ItemView<'_>, ready: Option<Values>) -> Flow {
+        if self.needs_items() { self.take(key, rank, item, ready) } else { Ok(Break(())) }
     }
 
-    fn take(&mut self, key: &[u8], rank: &[u8], item: &ItemView<'_>) -> Flow {
+    fn take(&mut self, key: &[u8], rank: &[u8], item: &ItemView<'_>, ready: Option<Values>) -> Flow {
         let budget = Budget::new(self.query.allowance);
-        let scope = Scope::new(constants(&self.query, &self.pager), &budget, key, Some(item));
+        let mut scope = Scope::new(constants(&self.query, &self.pager), &budget, key, Some(item));
+        scope.precomputed = ready.map(|values| (self.query.first_statement(), values));
         if self.streams() {
             return stream(&self.query.statement, &scope, &mut self.pager);
         }
@@ -237,7 +258,7 @@ fn stream(statement: &Statement, item: &Scope<'_>, pager: &mut Pager) -> Flow {
     // It counts on when the page is full, so that a join that explodes is refused on its first page.
     let _ = item.each_row(statement, &mut |row| {
         if count == taken && !pager.is_full() {
-            let is_taken = row.budget.releasing(|| pager.take(item.key, row.evaluate(&statement.projection)?))?;
+            let is_taken = row.budget.releasing(|| pager.take(item.key, row.value_of(&statement.projection)?))?;
             taken += u32::from(is_taken);
         }
         count += 1;

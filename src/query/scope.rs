@@ -4,6 +4,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::budget::Budget;
 use super::item::ItemView;
+use super::precomputed::Values;
+use super::syntax::Statement;
 use super::value::Value;
 
 /// What is the same for every item, and on every page.
@@ -22,6 +24,7 @@ pub struct Scope<'a> {
     pub item: Option<&'a ItemView<'a>>,
     /// The key of that item, or the position of that row.
     pub key: &'a [u8],
+    pub precomputed: Option<(&'a Statement, Values<'a>)>,
     innermost: Option<&'a Binding<'a>>,
 }
 
@@ -36,7 +39,7 @@ struct Binding<'a> {
 
 impl<'a> Scope<'a> {
     pub fn new(constants: Constants<'a>, budget: &'a Budget, key: &'a [u8], item: Option<&'a ItemView<'a>>) -> Self {
-        Self { constants, budget, item, key, innermost: None }
+        Self { constants, budget, item, key, precomputed: None, innermost: None }
     }
 
     /// Calls `inner` with a scope that also has these variables.

@@ -121,7 +121,7 @@ impl Stage {
         self.buffer.clear();
         for expression in &statement.group_by {
             row.budget.work(STEPS_PER_LOOKUP)?;
-            order::push_identity(&mut self.buffer, row.evaluate(expression)?.as_deref(), row.budget)?;
+            order::push_identity(&mut self.buffer, row.value_of(expression)?.as_deref(), row.budget)?;
         }
         let before = groups.bytes();
         let identity = if self.buffer.is_empty() { ONLY_GROUP } else { &self.buffer };
@@ -176,7 +176,7 @@ impl Stage {
     fn project(&mut self, statement: &Statement, row: &Scope<'_>, key: &[u8], emit: &mut Emit<'_>) -> Flow {
         match &mut self.sorter {
             Some(sorter) => sorter.add(statement, row, key, &mut self.buffer).map(Continue),
-            None => self.slice(key, row.evaluate(&statement.projection)?, emit),
+            None => self.slice(key, row.value_of(&statement.projection)?, emit),
         }
     }
 
@@ -208,7 +208,7 @@ impl Group {
     fn add(&mut self, grouping: &Grouping, row: &Scope<'_>) -> Result<(), QueryError> {
         for (accumulator, slot) in self.0.iter_mut().zip(&grouping.slots) {
             if !accumulator.is_final()
-                && let Some(json) = row.evaluate(&slot.argument)?
+                && let Some(json) = row.value_of(&slot.argument)?
             {
                 accumulator.add(&json, row.budget)?;
             }
@@ -246,7 +246,7 @@ impl Sorter {
         scope.budget.work(STEPS_PER_LOOKUP)?;
         position.clear();
         for key in &statement.order_by {
-            order::push_sort_key(position, scope.evaluate(&key.expression)?.as_deref(), key.descending, scope.budget)?;
+            order::push_sort_key(position, scope.value_of(&key.expression)?.as_deref(), key.descending, scope.budget)?;
         }
         if !statement.distinct || self.is_within_item {
             position.extend(key);
@@ -257,7 +257,7 @@ impl Sorter {
                 return Ok(());
             }
         }
-        let Some(row) = scope.evaluate(&statement.projection)? else {
+        let Some(row) = scope.value_of(&statement.projection)? else {
             return Ok(());
         };
         if self.is_within_item {

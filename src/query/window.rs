@@ -83,7 +83,9 @@ impl<T: Weigh> Window<T> {
         if !self.admits(key) {
             return Ok(());
         }
-        let entry = match self.entries.get_mut(key) {
+        // Keys often come in order, and then one search is enough.
+        let is_highest = self.entries.last_key_value().is_none_or(|(highest, _)| &highest[..] < key);
+        let entry = match (!is_highest).then(|| self.entries.get_mut(key)).flatten() {
             Some(entry) => {
                 self.bytes -= weigh(key, entry);
                 entry

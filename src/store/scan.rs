@@ -18,7 +18,7 @@ use super::{
 use crate::{
     model::{Body, Damage, Error, Header, ItemKey, RequestUnits, Result, Timestamp},
     parallel,
-    query::{Run, Stored},
+    query::{Precomputer, Run, Stored, Values},
     storage::Snapshot,
 };
 
@@ -50,6 +50,8 @@ pub struct Batch {
     bodies: Bodies,
     /// How many have been judged.
     judged_count: usize,
+    /// Whether the items come in the order of the query's rows.
+    is_sorted: bool,
     bound: Option<Vec<u8>>,
     /// How many items the scan has looked at by its end.
     pub scanned: usize,
@@ -59,7 +61,7 @@ enum Bodies {
     Unneeded,
     /// One for each header, or `None` if it is damaged.
     Read(Vec<Option<Body>>),
-    /// The judge reads them, a part at a time and with the help of idle cores.
+    /// The judge reads and evaluates them, a part at a time and with the help of idle cores.
     Unread(Box<dyn Snapshot + Sync>),
 }
 
@@ -101,19 +103,30 @@ impl Batch {
         }
     }
 
-    /// Gives `judge` the place and the body of each item that has not been judged, in order.
-    fn visit(&self, mut judge: impl FnMut(usize, Option<Body>) -> Result<Option<Stop>>) -> Result<Option<Stop>> {
+    /// Gives `judge` the place, the body and any values that are ready of each item that has not been judged, in order.
+    fn visit(
+        &self,
+        precomputer: Option<Precomputer>,
+        mut judge: impl FnMut(usize, Option<Body>, Option<Values>) -> Result<Option<Stop>>,
+    ) -> Result<Option<Stop>> {
         let (first, count) = (self.judged_count, self.headers.len() - self.judged_count);
-        let read = |part: Range<usize>| {
-            let places = first + part.start..first + part.end;
-            Ok(places.clone().zip(self.bodies(places)?))
-        };
         let part_length = match self.bodies {
             Bodies::Unread(_) => count.div_ceil(PARTS_PER_BATCH).max(SHORTEST_PART),
             Bodies::Read(_) | Bodies::Unneeded => count,
         };
+        let precomputer = precomputer.filter(|_| part_length < count);
+        let read = |part: Range<usize>| {
+            let places = first + part.start..first + part.end;
+            let (headers, mut bodies) = (&self.headers[places.clone()], self.bodies(places.clone())?);
+            let ready = precomputer.as_ref().map(|each| each.run(&self.part.shard.settings, headers, &mut bodies));
+            Ok((places, bodies, ready))
+        };
         let flow = parallel::in_order(count, part_length, read, |part| {
-            let end = part.map(|mut part| part.find_map(|(place, body)| judge(place, body).transpose()));
+            let end = part.map(|(places, bodies, ready)| {
+                let values = |number| ready.as_ref()?.get(number);
+                let mut items = places.zip(bodies).enumerate();
+                items.find_map(|(number, (place, body))| judge(place, body, values(number)).transpose())
+            });
             end.unwrap_or_else(|error| Some(Err(error))).map_or(Continue(()), Break)
         });
         flow.break_value().transpose()
@@ -153,7 +166,8 @@ impl Feeder {
         };
         let (ranks, scanned) =
             (headers.iter().map(|header| snapshot.rank(&header.key)).collect(), self.candidates.scanned());
-        Ok(Some(Batch { part, part_index, headers, ranks, bodies, judged_count: 0, bound, scanned }))
+        let is_sorted = self.candidates.are_sorted();
+        Ok(Some(Batch { part, part_index, headers, ranks, bodies, judged_count: 0, is_sorted, bound, scanned }))
     }
 }
 
@@ -161,7 +175,9 @@ impl Judge {
     /// Items are judged at their view's time, and paid for at `now`. No batch is the end of the scan.
     pub fn take(&mut self, batch: Option<Batch>, now: Timestamp) -> Result<Progress> {
         let Some(batch) = batch else { return Ok(Progress::Done { exhausted: true }) };
-        Ok(match (batch.visit(|place, body| self.take_item(&batch, place, body, now))?, &batch.bound) {
+        let precomputer = self.run.precomputer(batch.is_sorted);
+        let stop = batch.visit(precomputer, |place, body, ready| self.take_item(&batch, place, body, ready, now))?;
+        Ok(match (stop, &batch.bound) {
             (Some(Stop::PageEnds), _) => Progress::Done { exhausted: false },
             (Some(Stop::Throttled(error, judged_count)), _) => {
                 Progress::Throttled(error, Box::new(Batch { judged_count, ..batch }))
@@ -172,7 +188,14 @@ impl Judge {
         })
     }
 
-    fn take_item(&mut self, batch: &Batch, place: usize, body: Option<Body>, now: Timestamp) -> Result<Option<Stop>> {
+    fn take_item(
+        &mut self,
+        batch: &Batch,
+        place: usize,
+        body: Option<Body>,
+        ready: Option<Values>,
+        now: Timestamp,
+    ) -> Result<Option<Stop>> {
         let (ShardView { shard, local, .. }, header) = (&batch.part, &batch.headers[place]);
         if self.caller.strong_count() == 0 {
             return Err(Error::timed_out());
@@ -192,7 +215,8 @@ impl Judge {
             damage.add(shard.settings.item(header.clone(), Body::default()));
             return Ok(None);
         };
-        let flow = self.run.push_item(Stored::Parts(&shard.settings, header, &body), batch.ranks[place].as_bytes())?;
+        let flow =
+            self.run.push_item(Stored::Parts(&shard.settings, header, &body), batch.ranks[place].as_bytes(), ready)?;
         Ok(flow.is_break().then_some(Stop::PageEnds))
     }
 }

@@ -111,7 +111,7 @@ fn a_subquery_in_from_spans_all_items() {
 #[test]
 fn a_subquery_that_has_reached_its_limit_ends_the_scan() {
     let mut run = parse("SELECT VALUE COUNT(1) FROM (SELECT TOP 1 * FROM c)").unwrap().start(9, None, 0).unwrap();
-    assert!(run.push_item((&stored_item(ITEMS[0])).into(), &[]).unwrap().is_break() && !run.needs_items());
+    assert!(run.push_item((&stored_item(ITEMS[0])).into(), &[], None).unwrap().is_break() && !run.needs_items());
     let page = run.finish(false).unwrap();
     assert_eq!((page.rows, page.resume), (vec!["1".to_owned()], None));
 }

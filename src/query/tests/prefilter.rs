@@ -25,7 +25,7 @@ fn count(filter: &str, has_prefilter: bool) -> String {
     }
     for (id, value) in VALUES.iter().enumerate() {
         let item = stored_item(&format!(r#"{{"id":"{id}","a":{value}}}"#));
-        assert!(run.push_item((&item).into(), &[id as u8]).unwrap().is_continue());
+        assert!(run.push_item((&item).into(), &[id as u8], None).unwrap().is_continue());
     }
     run.finish(true).unwrap().rows.concat()
 }

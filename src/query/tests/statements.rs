@@ -257,7 +257,7 @@ fn the_body_is_read_only_if_headers_are_not_enough() {
     for (text, expected) in cases(table) {
         let mut run = parse(text).unwrap().start(9, None, NOW_MILLIS).unwrap();
         let (reads, body) = if run.reads_body() { ("body", item.body.clone()) } else { ("header", Body::default()) };
-        let _ = run.push_item((&Item { body, ..item.clone() }).into(), &[]).unwrap();
+        let _ = run.push_item((&Item { body, ..item.clone() }).into(), &[], None).unwrap();
         assert_eq!(format!("{reads} {}", run.finish(true).unwrap().rows.concat()), expected, "{text}");
     }
 }

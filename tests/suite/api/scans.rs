@@ -131,3 +131,44 @@ async fn a_search_for_rare_matches_that_is_given_up_costs_nothing() {
     let (ids, charges) = pages(&node, "c.rare", 900, async |_| {}).await;
     assert_eq!((ids.len(), charges.iter().sum::<f64>()), (ITEM_COUNT / 3, ITEM_COUNT as f64));
 }
+
+/// Only a serverless container's items are evaluated ahead of their turn.
+#[tokio::test]
+async fn items_that_are_evaluated_on_other_threads_give_the_same_pages() {
+    let long = "x".repeat(20_000);
+    let json = |id: usize| {
+        let (note, tag) = (if id == 333 { &long[..] } else { "short" }, ["", r#","tag":"a""#, r#","tag":"b""#][id % 3]);
+        format!(r#"{{"id":"{id}","n":{},"note":"{note}","list":[{id},1]{tag}}}"#, id * 7 % 600)
+    };
+    let texts = [
+        "SELECT VALUE c.tag FROM c",
+        "SELECT c.id, c.note FROM c WHERE c.tag = 'a' OFFSET 50 LIMIT 120",
+        "SELECT VALUE [c.id, c.note] FROM c WHERE c.tag != 'a' ORDER BY c.n DESC",
+        "SELECT VALUE c.id FROM c WHERE c.tag = 'b' ORDER BY c.note, c.id",
+        "SELECT DISTINCT VALUE c.n % 200 FROM c",
+        "SELECT c.tag, SUM(c.n) AS sum, MAX(c.note) AS note FROM c WHERE c.n > 5 GROUP BY c.tag ORDER BY SUM(c.n)",
+        "SELECT VALUE (SELECT VALUE SUM(x) FROM x IN c.list WHERE x > 1) FROM c WHERE c.n < 500 ORDER BY c.n",
+        "SELECT VALUE SUM(d.n) FROM (SELECT TOP 100 c.n FROM c WHERE c.tag = 'a' ORDER BY c.n) d WHERE d.n > 9",
+        "SELECT VALUE d.n FROM (SELECT c.n, c.tag FROM c OFFSET 9 LIMIT 500) d WHERE d.tag = 'b'",
+        "SELECT VALUE x FROM c JOIN x IN c.list WHERE c.tag = 'a'",
+    ];
+    let mut answers = Vec::new();
+    for request_units_per_second in [0, 1_000_000] {
+        let node = with_container(provisioned(request_units_per_second, None)).await;
+        node.load((0..600).map(json)).await;
+        node.create_index("n", &["/n"], false).await;
+        for text in texts {
+            let (container, query, mut rows) = (node.name(), text.to_owned(), Vec::new());
+            let mut request = QueryItemsRequest { container, query, page_size: 150, ..Default::default() };
+            while rows.is_empty() || !request.page_token.is_empty() {
+                let page = node.items().query_items(request.clone()).await.unwrap().into_inner();
+                assert!(!page.rows.is_empty() || !rows.is_empty(), "{text}");
+                rows.push(page.rows);
+                request.page_token = page.next_page_token;
+            }
+            answers.push((text, rows));
+        }
+    }
+    let (serverless, provisioned) = answers.split_at(texts.len());
+    serverless.iter().zip(provisioned).for_each(|(one, other)| assert!(one == other, "{}", one.0));
+}
