@@ -78,7 +78,7 @@ impl<'a> Compaction<'a> {
             if covered.need(entry) {
                 self.push(entry, &version, &mut output)?;
             }
-            merge.advance()?;
+            merge.advance_yielding()?;
         }
 
         let next_key = merge.entry().map(|entry| entry.key);

@@ -42,7 +42,7 @@ fn write_run(tree: &Tree, version: &Version) -> Result<()> {
         if older.need(entry) {
             output.push(entry)?;
         }
-        merge.advance()?;
+        merge.advance_yielding()?;
     }
     let (id, checkpoint) = (tree.next_number(), version.wal_end());
     let written = output.install(|version, tables| {

@@ -1,6 +1,6 @@
 //! Reads several sorted runs and memtables as one, and chooses which of them to merge.
 
-use std::sync::Arc;
+use std::{sync::Arc, thread};
 
 use super::{
     cache::Access,
@@ -17,6 +17,8 @@ use crate::model::{Error, Result};
 const FAN_IN: usize = 4;
 /// A seek reads every source, so it is tried this seldom, in case it saves nothing.
 const LOOKUPS_PER_SEEK: usize = 64;
+/// About a quarter of a millisecond's worth.
+const ENTRIES_PER_YIELD: usize = 2048;
 
 impl<'a> Sources<'a> {
     pub fn merge(self, start: &[u8], access: Access) -> Result<Merge<'a>> {
@@ -28,7 +30,7 @@ impl<'a> Sources<'a> {
         for memtable in self.memtables {
             cursors.extend(Cursor::in_memtable(memtable, start)?);
         }
-        let mut merge = Merge { order: (0..cursors.len()).collect(), cursors, duplicates: 0 };
+        let mut merge = Merge { order: (0..cursors.len()).collect(), cursors, duplicates: 0, passed_count: 0 };
         (0..merge.order.len()).for_each(|rank| merge.sift(rank));
         merge.count_duplicates();
         Ok(merge)
@@ -91,6 +93,7 @@ pub struct Merge<'a> {
     order: Vec<usize>,
     /// How many cursors are at the least key.
     duplicates: usize,
+    passed_count: usize,
 }
 
 impl<'a> Merge<'a> {
@@ -107,6 +110,17 @@ impl<'a> Merge<'a> {
     #[inline]
     pub fn advance(&mut self) -> Result<()> {
         self.move_on(Cursor::advance)
+    }
+
+    /// For background work. A commit that waits for this core would otherwise do so for a whole time slice, of some
+    /// milliseconds.
+    #[inline]
+    pub fn advance_yielding(&mut self) -> Result<()> {
+        self.passed_count += 1;
+        if self.passed_count.is_multiple_of(ENTRIES_PER_YIELD) {
+            thread::yield_now();
+        }
+        self.advance()
     }
 
     /// The table that the next entries are exactly those of, because no other source has a key in its range.

@@ -100,7 +100,7 @@ impl Version {
             if older.need(entry) {
                 output.push(entry)?;
             }
-            merge.advance()?;
+            merge.advance_yielding()?;
         }
         Ok(output.finish(self.wal_end()))
     }

@@ -64,9 +64,9 @@ impl Wal {
         let end_offset = offset + record.len() as u64;
         let outcome = folder.write(file, offset, record).and_then(|()| {
             // A sync takes half as long when the file need not grow. So a small record that makes it grow is
-            // followed by zeros, which the next records overwrite.
-            if end_offset > old_length && record.len() as u64 <= folder.mib / 4 && !folder.reserve.is_released() {
-                let padding = (self.limit - start).saturating_sub(end_offset).min(folder.mib);
+            // followed by zeros, which the next records overwrite. Writing many more at once would hold up an expiry.
+            if end_offset > old_length && record.len() as u64 <= folder.mib / 8 && !folder.reserve.is_released() {
+                let padding = (self.limit - start).saturating_sub(end_offset).min(folder.mib / 4);
                 let _ = folder.try_write(file, end_offset, &vec![0; padding as usize]);
             }
             match meanwhile {
