@@ -79,6 +79,7 @@ impl<'a> ItemView<'a> {
                 Ok(self.header_property(item, name))
             }
             Some(_) if self.container.is_some() && matches!(name, "_rid" | "_self" | "_attachments") => {
+                budget.work(self.body.len())?;
                 Ok(json::member(self.json(), name).map(|value| value.to_owned().into()))
             }
             _ => Ok(self.members.find(self.body, name, budget)?.map(Cow::Borrowed)),

@@ -33,9 +33,9 @@ use crate::{
 
 /// About a millisecond's worth: what one shard's turn may step over in the fast lane, and one seek.
 const TOMBSTONES: usize = 16 * 1024;
-/// More would hold up the thread that asked for a cached read: the bodies of one call, and in all of a reader's calls
-/// the tombstones, and the keys and entries. A scan counts as several more of those.
-const CACHED_BODY_BYTES: u64 = 64 << 10;
+/// More would hold up the thread that asked for a cached read: in all of a reader's calls, the bodies, the
+/// tombstones, and the keys and entries. A scan counts as several more of those.
+const CACHED_BODY_BYTES: usize = 64 << 10;
 const CACHED_TOMBSTONES: usize = 256;
 const CACHED_ENTRIES: usize = 96;
 const ENTRIES_PER_SCAN: usize = 4;
@@ -65,6 +65,7 @@ pub struct Reader {
     tombstones: AtomicUsize,
     /// How many more entries it may read.
     room: AtomicUsize,
+    body_room: AtomicUsize,
 }
 
 impl Reader {
@@ -73,16 +74,12 @@ impl Reader {
     }
 
     fn of(published: Arc<Published>, writer: &Arc<Writer>, effort: Effort) -> Box<Self> {
-        let (tombstones, room) = match effort {
-            Effort::Cached => (CACHED_TOMBSTONES, CACHED_ENTRIES),
-            Effort::FewTombstones | Effort::Any => (usize::MAX, usize::MAX),
+        let limits = match effort {
+            Effort::Cached => [CACHED_TOMBSTONES, CACHED_ENTRIES, CACHED_BODY_BYTES],
+            Effort::FewTombstones | Effort::Any => [usize::MAX; 3],
         };
-        Box::new(Self { published, writer: writer.clone(), effort, tombstones: tombstones.into(), room: room.into() })
-    }
-
-    fn take_room(&self, count: usize) -> Result<()> {
-        let taken = self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(count));
-        taken.map(drop).map_err(|_| Error::slow_path())
+        let [tombstones, room, body_room] = limits.map(AtomicUsize::new);
+        Box::new(Self { published, writer: writer.clone(), effort, tombstones, room, body_room })
     }
 
     /// Runs a scan for up to `limit` entries within this reader's effort. It is given a view, its limit and its tombstones.
@@ -92,11 +89,11 @@ impl Reader {
         scan: impl FnOnce(&dyn View, usize, &mut usize) -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
         let (view, mut tombstones) = (&*self.published.view, self.tombstones.load(Relaxed));
-        self.take_room(ENTRIES_PER_SCAN)?;
+        take(&self.room, ENTRIES_PER_SCAN)?;
         let cached = (self.effort == Effort::Cached).then(|| view.without_waiting()).flatten();
         let found = scan(cached.as_deref().unwrap_or(view), limit.min(self.room.load(Relaxed) + 1), &mut tombstones);
         self.tombstones.store(tombstones, Relaxed);
-        found.and_then(|found| self.take_room(found.len()).map(|()| found))
+        found.and_then(|found| take(&self.room, found.len()).map(|()| found))
     }
 
     fn get(&self, key: Key) -> Result<Option<Bytes>> {
@@ -155,10 +152,8 @@ impl Reader {
 
     fn read_bodies(&self, shard: &Shard, headers: &[&Header]) -> Result<Vec<Option<Body>>> {
         let largest = headers.iter().map(|header| header.bytes).max().unwrap_or(0);
-        if self.effort == Effort::Cached
-            && headers.iter().map(|header| u64::from(header.bytes)).sum::<u64>() > CACHED_BODY_BYTES
-        {
-            return Err(Error::slow_path());
+        if self.effort == Effort::Cached {
+            take(&self.body_room, headers.iter().map(|header| header.bytes as usize).sum())?;
         }
         let _turn = (self.effort == Effort::Any && largest > LARGE_BODY_BYTES).then(|| self.writer.large_read.lock());
         let revisions: SmallVec<[_; 1]> = headers.iter().map(|header| header.body_revision).collect();
@@ -172,6 +167,10 @@ impl Reader {
         };
         self.get_numbered(Table::Bodies.of(shard.id()), &revisions).into_iter().zip(headers).map(body).collect()
     }
+}
+
+fn take(room: &AtomicUsize, amount: usize) -> Result<()> {
+    room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(amount)).map(drop).map_err(|_| Error::slow_path())
 }
 
 impl Transaction for Reader {
@@ -229,7 +228,7 @@ impl Snapshot for Reader {
         let header = |(value, key): (Result<Option<Bytes>>, &ItemKey)| {
             value?.map(|value| Ok(decode::<HeaderRecord>(&value)?.with_key(key.clone()))).transpose()
         };
-        self.take_room(keys.len())?;
+        take(&self.room, keys.len())?;
         if self.reads_one_by_one(keys.len()) {
             return keys.iter().map(|key| header((self.get(stored_key(key)), key))).collect();
         }

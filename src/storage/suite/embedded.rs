@@ -43,3 +43,17 @@ fn a_long_walk_over_tombstones_leaves_the_fast_lane_and_a_seek_stops_short() {
     let hops: Vec<_> = std::iter::successors(Some(START), seek).skip(1).map(|position| position.number).collect();
     assert!(hops.len() > 1 && hops.last() == Some(&COUNT), "{hops:?}");
 }
+
+#[test]
+fn a_cached_snapshot_limits_the_bodies_of_all_its_calls_together() {
+    let storage = Embedded::in_memory().unwrap();
+    let container = create(&storage, "c");
+    let (header, _) = plain("a", 1);
+    let header = Header { bytes: 40_000, ..header };
+    put(&storage, &container, &[(header.clone(), Body(vec![b'x'; 40_000].into()))]);
+
+    let snapshot = storage.cached_snapshot().unwrap();
+    let read = || snapshot.bodies(&container, std::slice::from_ref(&header));
+    assert!(read().unwrap()[0].is_some());
+    assert!(read().unwrap_err().is_slow_path());
+}
