@@ -1,7 +1,8 @@
 //! Secondary indexes: their definitions, and how far each has got.
 //!
 //! Every shard has a copy of the definition, and its own entries. An index is filled, and later emptied, by a
-//! *pass* over the shard's items, a slice to a turn. Its state changes in all the shards at once.
+//! *pass* over the shard's items, a slice to a turn, which several indexes can share. Its state changes in all the
+//! shards at once.
 
 use std::time::Duration;
 

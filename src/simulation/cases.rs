@@ -308,6 +308,25 @@ fn indexes_that_are_created_one_after_another_share_a_pass() {
     assert!(settings.indexes.iter().map(|index| index.state).eq([Ready, Ready, Failed]));
 }
 
+#[test]
+fn a_build_waits_for_a_full_disk_also_while_another_index_is_emptied() {
+    let rig = Rig::new(0);
+    (0..2000).for_each(|id| drop(rig.send(upsert(id)).unwrap()));
+    let administer = |admin| drop(rig.call(rig.store.administer(&name(0), admin, None, None)).unwrap());
+    let [old, new, newer] =
+        ["old", "new", "newer"].map(|index| IndexDefinition::new(index, &["/number".to_owned()], false).unwrap());
+    let keys_after_steps = || {
+        (0..10).for_each(|_| rig.step());
+        rig.disk.key_count()
+    };
+    administer(Admin::CreateIndex(old.clone()));
+    keys_after_steps();
+    [new, newer].map(Admin::CreateIndex).into_iter().for_each(administer);
+    rig.disk.state().is_full = true;
+    administer(Admin::DeleteIndex(old.name));
+    assert_eq!(rig.disk.key_count(), keys_after_steps());
+}
+
 fn upsert(id: u16) -> Request {
     Request::Write(Edit::new(Key { partition: 0, id }, Verb::Upsert(Value::default())))
 }

@@ -60,6 +60,7 @@ pub struct State {
     real: Option<CrashingEngine>,
     fault: Option<Fault>,
     pub poisoned: bool,
+    pub is_full: bool,
     /// What befalls the next commit, and what befell the last.
     pub planned: Option<Failure>,
     pub failed: Option<Failure>,
@@ -146,6 +147,10 @@ impl Engine for Disk {
 
     fn has_failed(&self) -> bool {
         self.state().poisoned
+    }
+
+    fn is_full(&self) -> bool {
+        self.state().is_full
     }
 
     fn blocks(&self) -> bool {

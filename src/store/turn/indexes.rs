@@ -100,8 +100,9 @@ impl Turn<'_> {
         if self.effect == Effect::Delete || !self.shard.settings.indexes.iter().any(is_due) {
             return Ok(());
         }
-        for index in self.shard.indexes_mut().iter_mut().filter(|index| is_due(index)) {
-            if index.is_maintained() && storage.is_disk_full() {
+        // The pass of a deleted index waits too, since it would fill the one that is building.
+        if storage.is_disk_full() && self.shard.settings.maintained_indexes().any(|index| index.pass.is_some()) {
+            for index in self.shard.indexes_mut().iter_mut().filter(|index| is_due(index)) {
                 index.pass = index.pass.as_ref().map(|pass| pass.paused(now));
             }
         }
