@@ -77,11 +77,12 @@ impl Server {
 
         let stopping = CancellationToken::new();
         let service = Service::new(store.clone(), tokens, stopping.clone());
+        let links = if matches!(config.backend, Backend::Postgres { .. }) { connections } else { 0 };
         let posts = if push_allow.is_empty() { 0 } else { push::POSTS };
         let shared = listener::Shared {
             tls,
             service: service.clone(),
-            connections: Arc::new(Semaphore::new(connection_limit(posts + connections * postgres::LINK_DESCRIPTORS))),
+            connections: Arc::new(Semaphore::new(connection_limit(posts + links * postgres::LINK_DESCRIPTORS))),
             tasks: TaskTracker::new(),
             stopping,
             stopped: CancellationToken::new(),

@@ -19,6 +19,8 @@ use crate::model::{Budget, Name, RequestUnits, Result, Revision, Schema, Shard, 
 const BILLING_DELAY: Duration = Duration::from_secs(1);
 /// A commit this recent shows that its node is alive. If it dies later, another takes over.
 const RECENT_COMMIT: Duration = Duration::from_millis(100);
+/// Of a timer for a subscriber's sake, which stays if another node deletes the container.
+const LONGEST_TIMER: Duration = Duration::from_secs(600);
 
 pub struct Locals {
     by_name: RwLock<HashMap<ShardName, Arc<Local>>>,
@@ -184,7 +186,8 @@ impl Local {
     /// For a subscriber that is about to wait. Its node then wakes for the next deadline, whichever node wrote the item,
     /// and so need not find the expiration by polling.
     pub fn expect_expiry(&self, shard: &Shard, now: Timestamp) {
-        if let Some(deadline) = self.watched.as_ref().and_then(|_| shard.first_deadline()).filter(|time| now < *time) {
+        let is_near = |time: &Timestamp| now < *time && *time < now + LONGEST_TIMER;
+        if let Some(deadline) = self.watched.as_ref().and_then(|_| shard.first_deadline()).filter(is_near) {
             self.mailbox.wake_by(&self.name, deadline);
         }
     }
@@ -194,6 +197,11 @@ impl Local {
         budget.admit().inspect_err(|_| {
             self.throttled_count.fetch_add(1, Relaxed);
         })
+    }
+
+    /// As of the last commit, which may be later than a reader's view.
+    pub fn is_provisioned(&self) -> bool {
+        self.meter.lock().copy.slice().is_some()
     }
 
     pub fn throttled_count(&self) -> u64 {

@@ -100,7 +100,11 @@ pub fn list_matches(
         parallel::map_parts(&[(); BATCHES_PER_ROUND], 1, take).into_iter().collect::<Result<()>>()?;
     }
 
-    let Found { list, costs, retrieved } = prescan.found.into_inner();
+    let Found { mut list, costs, retrieved } = prescan.found.into_inner();
+    // A budget that an admin has set meanwhile would be left deep in debt.
+    if feeder.view.parts.iter().any(|part| part.local.is_provisioned()) {
+        list.abandon();
+    }
     if !list.is_abandoned() {
         for (part, cost) in feeder.view.parts.iter().zip(costs) {
             part.spend(cost)?;

@@ -1,7 +1,7 @@
 //! Plans a query, and feeds it with live items, a batch at a time.
 //!
-//! Between batches the scan is only a future, so it holds no thread. Within a batch it looks before
-//! each item at whether its caller has left.
+//! Between batches the scan is only a future, so it holds no thread; a prescan holds one until it ends. Both look
+//! before each item at whether the caller has left.
 
 use std::{
     hash::Hash,
