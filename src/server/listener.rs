@@ -30,6 +30,8 @@ const STREAMS_PER_CONNECTION: u32 = 2048;
 const RESET_STREAMS: usize = 16 * 1024;
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
+/// The default of 16 KiB costs both ends of a large request a system call for each frame.
+const FRAME_BYTES: u32 = 128 << 10;
 #[cfg(target_os = "linux")]
 const UNSENT_BYTES: u32 = 128 << 10;
 const SEND_BUFFER_BYTES: usize = 64 << 10;
@@ -122,6 +124,7 @@ impl Shared {
             .max_local_error_reset_streams(RESET_STREAMS)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .max_frame_size(FRAME_BYTES)
             .max_send_buf_size(SEND_BUFFER_BYTES);
         let builder = if H::SPEAKS_HTTP1 { builder } else { builder.http2_only() };
 

@@ -19,8 +19,8 @@ use crate::{
     store::{PendingWrites, Ticket},
 };
 
-/// Enough for the actor to find its next step waiting when it finishes one.
-const WINDOW_BYTES: usize = 3 << 20;
+/// Enough for a step that is being synced, one that is being decided, and the next to be waiting.
+const WINDOW_BYTES: usize = 6 << 20;
 /// What a write counts for beside its request, however small it is.
 const WRITE_BYTES: usize = 320;
 
