@@ -78,9 +78,8 @@ impl<'a> ItemView<'a> {
             Some(item) if self.body.is_empty() || matches!(name, "_ts" | "_etag") => {
                 Ok(self.header_property(item, name))
             }
-            Some(_) if self.container.is_some() && matches!(name, "_rid" | "_self" | "_attachments") => {
-                budget.work(self.body.len())?;
-                Ok(json::member(self.json(), name).map(|value| value.to_owned().into()))
+            Some(item) if let Some(value) = self.container.and_then(|rid| resource_property(rid, item, name)) => {
+                Ok(Some(json::quote(&value).into()))
             }
             _ => Ok(self.members.find(self.body, name, budget)?.map(Cow::Borrowed)),
         }
@@ -118,6 +117,17 @@ impl<'a> ItemView<'a> {
             "ttl" => integer(header.ttl?.seconds().into()),
             _ => None,
         }
+    }
+}
+
+/// The strings that only Cosmos DB's clients see, as [`Item::resource`] writes them.
+fn resource_property(container: ContainerRid, item: Stored<'_>, name: &str) -> Option<String> {
+    let rid = || container.item(&item.parts().0.key);
+    match name {
+        "_rid" => Some(rid().to_string()),
+        "_self" => Some(format!("{}docs/{}/", container.link(), rid())),
+        "_attachments" => Some("attachments/".to_owned()),
+        _ => None,
     }
 }
 

@@ -16,6 +16,8 @@ use crate::model::{Body, Header, Settings};
 
 /// A value is found by a search among these.
 const MAX_EXPRESSIONS: usize = 16;
+/// The values of a list may be this much longer than its bodies.
+const MAX_GROWTH_BYTES: usize = 256 << 10;
 
 pub struct Precomputer {
     pub(super) query: Arc<Query>,
@@ -35,8 +37,9 @@ impl Precomputer {
     /// Empties each body that the run will not need, while it is still in this core's cache.
     pub fn run(&self, settings: &Settings, headers: &[Header], bodies: &mut [Option<Body>]) -> Precomputed {
         let mut all = Precomputed::default();
+        let max_bytes = MAX_GROWTH_BYTES + headers.iter().map(|header| header.bytes as usize).sum::<usize>();
         for (header, body) in headers.iter().zip(bodies) {
-            let Some(body) = body else { break };
+            let Some(body) = body.as_mut().filter(|_| all.bytes() < max_bytes) else { break };
             let Some(is_whole) = self.evaluate(Stored::Parts(settings, header, body), &mut all) else { break };
             all.end_item();
             if is_whole {

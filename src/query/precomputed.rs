@@ -37,6 +37,10 @@ impl Default for Precomputed {
 }
 
 impl Precomputed {
+    pub(super) fn bytes(&self) -> usize {
+        self.text.len()
+    }
+
     pub(super) fn end_item(&mut self) {
         self.items.push(self.bounds.len() - 1);
     }

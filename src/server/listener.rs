@@ -30,7 +30,7 @@ const STREAMS_PER_CONNECTION: u32 = 2048;
 const RESET_STREAMS: usize = 16 * 1024;
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
-/// The default of 16 KiB costs both ends of a large request a system call for each frame.
+/// The default of 16 KiB makes a bulk load measurably slower.
 const FRAME_BYTES: u32 = 128 << 10;
 #[cfg(target_os = "linux")]
 const UNSENT_BYTES: u32 = 128 << 10;

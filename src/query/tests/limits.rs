@@ -1,7 +1,7 @@
 use super::super::budget::Budget;
 use super::super::like;
 use super::super::limits::{MAX_PAGE_BYTES, MAX_TEXT_BYTES};
-use super::{QueryError, joined, pages, parse, rows, store};
+use super::{Item, NOW_MILLIS, QueryError, Timestamp, joined, pages, parse, rows, store, stored_item};
 
 const MEBIBYTE: usize = 1 << 20;
 
@@ -239,4 +239,16 @@ fn resume_data_is_checked() {
         let error = parse(text).unwrap().start(1, Some(&resume), 0).unwrap_err();
         assert_eq!(error, QueryError::InvalidPageToken);
     }
+}
+
+#[test]
+fn values_that_are_evaluated_ahead_take_little_more_memory_than_their_items() {
+    let text = format!("SELECT VALUE MAX('{}') FROM c WHERE c.n = 1", "x".repeat(10_000));
+    let precomputer = parse(&text).unwrap().start(1, None, NOW_MILLIS).unwrap().precomputer(false).unwrap();
+    let Item { header, body, .. } = stored_item(r#"{"id":"a","n":1}"#);
+    let shard = crate::model::Shard::new("c".into(), &Default::default(), 1, Timestamp(NOW_MILLIS));
+    let mut bodies = vec![Some(body.clone()); 1000];
+    let ready = precomputer.run(&shard.settings, &vec![header; 1000], &mut bodies);
+    assert!(ready.get(0).is_some() && ready.bytes() < 1 << 20);
+    assert!(ready.get(999).is_none() && bodies[999] == Some(body));
 }
