@@ -116,7 +116,8 @@ async fn a_workers_clock_dates_no_write_and_expires_no_item() {
         "ALTER FUNCTION pg_catalog.clock_timestamp RENAME TO true_time",
         "CREATE FUNCTION pg_catalog.clock_timestamp() RETURNS timestamptz RETURN true_time() + interval '50 s'",
     ] {
-        let run = format!("SELECT bool_and(success) FROM run_command_on_workers($${command}$$)");
+        let locally = format!("DO $do$ BEGIN SET LOCAL citus.enable_ddl_propagation = off; {command}; END $do$");
+        let run = format!("SELECT bool_and(success) FROM run_command_on_workers($${locally} $$)");
         assert!(database.value::<bool>(&run).await, "{command}");
     }
     let seen: SystemTime = database.value("SELECT clock_timestamp() FROM lapsedb.shards WHERE shard = 'c'").await;
