@@ -167,12 +167,13 @@ impl Item {
         let Some(properties) = self.body.text()?.strip_suffix('}') else {
             return Ok(String::new());
         };
-        let (rid, link, etag) = (container.item(&self.header.key), container.link(), &self.etag);
+        let (rid, etag) = (container.item(&self.header.key), &self.etag);
+        let link = container.item_link(rid);
         let mut json = String::with_capacity(properties.len() + 200);
         json += properties;
         let _ = write!(
             json,
-            r#","_rid":"{rid}","_self":"{link}docs/{rid}/","_etag":"\"{etag}\"","_attachments":"attachments/","_ts":{}}}"#,
+            r#","_rid":"{rid}","_self":"{link}","_etag":"\"{etag}\"","_attachments":"attachments/","_ts":{}}}"#,
             self.header.update_time.epoch_seconds()
         );
         Ok(json)

@@ -84,6 +84,11 @@ impl ContainerRid {
     pub fn link(self) -> impl fmt::Display {
         fmt::from_fn(move |formatter| write!(formatter, "dbs/{}/colls/{self}/", self.database()))
     }
+
+    /// The `_self` of one of its items.
+    pub fn item_link(self, item: ItemRid) -> impl fmt::Display {
+        fmt::from_fn(move |formatter| write!(formatter, "{}docs/{item}/", self.link()))
+    }
 }
 
 impl<const BYTES: usize> fmt::Display for Rid<BYTES> {

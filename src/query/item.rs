@@ -125,7 +125,7 @@ fn resource_property(container: ContainerRid, item: Stored<'_>, name: &str) -> O
     let rid = || container.item(&item.parts().0.key);
     match name {
         "_rid" => Some(rid().to_string()),
-        "_self" => Some(format!("{}docs/{}/", container.link(), rid())),
+        "_self" => Some(container.item_link(rid()).to_string()),
         "_attachments" => Some("attachments/".to_owned()),
         _ => None,
     }

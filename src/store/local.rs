@@ -201,7 +201,7 @@ impl Local {
 
     /// As of the last commit, which may be later than a reader's view.
     pub fn is_provisioned(&self) -> bool {
-        self.meter.lock().copy.slice().is_some()
+        !self.meter.lock().copy.throughput.is_serverless()
     }
 
     pub fn throttled_count(&self) -> u64 {

@@ -153,12 +153,13 @@ impl Store {
             return None;
         }
         let reader = &self.inner.reader;
-        let first = reader.cached_view(name, &Scope::One(0)).ok()??;
+        let is_serverless = |view: &View| view.settings().throughput.is_serverless();
+        let first = reader.cached_view(name, &Scope::One(0)).ok()?.filter(is_serverless)?;
         let route = Route::new(request.clone(), &first, Allowance::SMALL).ok().filter(|route| route.is_short)?;
-        let view = reader.cached_view(name, &route.scope()).ok()??;
-        if view.needs_barrier() || !view.settings().throughput.is_serverless() {
-            return None;
-        }
+        let view = reader
+            .cached_view(name, &route.scope())
+            .ok()?
+            .filter(|view| is_serverless(view) && !view.needs_barrier())?;
         let mut scan = Scan::new(view, &route, &self.inner.sequels, caller.clone(), None).ok()?;
         scan.judge.pays_at_end = true;
         loop {
