@@ -7,6 +7,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
+use foldhash::fast::RandomState;
 
 use super::file_system::ReadMode;
 
@@ -19,7 +20,7 @@ const TYPICAL_BLOCK_BYTES: u64 = 2048;
 pub type BlockId = (u64, u64);
 
 pub struct Cache {
-    blocks: quick_cache::sync::Cache<BlockId, Bytes, BlockWeight>,
+    blocks: quick_cache::sync::Cache<BlockId, Bytes, BlockWeight, RandomState>,
     pinned_bytes: AtomicU64,
     mib: u64,
 }
@@ -49,7 +50,8 @@ impl Cache {
     pub fn new(mib: u64) -> Self {
         let (block_count, capacity) =
             ((TOTAL_MIB * mib / TYPICAL_BLOCK_BYTES) as usize, (TOTAL_MIB - PINNED_MIB) * mib);
-        let blocks = quick_cache::sync::Cache::with_weighter(block_count, capacity, BlockWeight);
+        let (hasher, lifecycle) = Default::default();
+        let blocks = quick_cache::sync::Cache::with(block_count, capacity, BlockWeight, hasher, lifecycle);
         Self { blocks, pinned_bytes: AtomicU64::new(0), mib }
     }
 

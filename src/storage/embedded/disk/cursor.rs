@@ -72,11 +72,18 @@ impl<'a> Cursor<'a> {
         self.decoder.key()
     }
 
+    /// After a move, the length of the prefix that its key shares with the one that it was at.
+    pub fn shared(&self) -> usize {
+        self.decoder.shared
+    }
+
+    #[inline]
     pub fn entry(&self) -> Entry<'_> {
         self.decoder.entry(&self.block)
     }
 
     /// Returns whether there was another entry. If not, the cursor must not be used again.
+    #[inline]
     pub fn advance(&mut self) -> Result<bool> {
         while !self.decoder.advance(&self.block)? {
             if !self.enter_next_block()? {
@@ -104,6 +111,7 @@ impl<'a> Cursor<'a> {
         Ok(self.enter_next_block()? && self.advance()?)
     }
 
+    #[inline(never)]
     fn enter_next_block(&mut self) -> Result<bool> {
         let block = match &mut self.blocks {
             Blocks::Memtable { memtable, next } => {

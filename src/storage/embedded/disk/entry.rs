@@ -62,6 +62,8 @@ impl Entry<'_> {
 /// Steps through encoded entries. It is given the same bytes at each call, until it is rewound.
 pub struct Decoder {
     key: Vec<u8>,
+    /// After [`Self::advance`], the length of the prefix that the key shares with the one that it held before.
+    pub shared: usize,
     form: Form,
     value: Range<usize>,
     is_new: bool,
@@ -69,7 +71,7 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new() -> Self {
-        Self { key: Vec::new(), form: Form::Tombstone, value: 0..0, is_new: false }
+        Self { key: Vec::new(), shared: 0, form: Form::Tombstone, value: 0..0, is_new: false }
     }
 
     pub fn rewind(&mut self) {
@@ -77,8 +79,12 @@ impl Decoder {
     }
 
     /// Returns whether there was another entry.
+    #[inline]
     pub fn advance(&mut self, bytes: &[u8]) -> Result<bool> {
         let Some((shared, suffix)) = self.step(bytes)? else { return Ok(false) };
+        // The entry states too little at the start of a block, and past 255.
+        let (kept, replaced) = self.key.split_at(shared.min(self.key.len()));
+        self.shared = kept.len() + if replaced.first() == suffix.first() { shared_length(replaced, suffix) } else { 0 };
         self.key.truncate(shared);
         self.key.extend_from_slice(suffix);
         Ok(true)

@@ -14,7 +14,7 @@ use super::{
     cache::Access,
     entry::{self, Entry},
     file_system::ReadMode,
-    index::Index,
+    index::{Extent, Index},
     memtable::Memtable,
     run::Run,
     sources::Sources,
@@ -46,7 +46,7 @@ pub fn find<T>(sources: Sources, key: &[u8], mode: ReadMode, read: impl FnOnce(E
     }
     for (table, word) in tables {
         if hash.matches(word.map_or_else(|| table.filter_word(hash, access), Ok)?) {
-            let block = block_of(table, &leaf_of(table, key, mode)?, key, mode)?;
+            let block = block_at(table, extent_of(&leaf_of(table, key, mode)?, key), mode)?;
             if let Some(entry) = entry::find(&block, key)? {
                 return Ok(Some(read(entry)));
             }
@@ -101,11 +101,12 @@ fn search_run(run: &Run, wanted: &mut [Option<Wanted>], read: &mut impl FnMut(us
         }
     }
 
-    let (mut leaves, mut blocks) = (Vec::with_capacity(GROUP), Vec::with_capacity(GROUP));
+    let (mut leaves, mut extents, mut blocks) = (Vec::new(), Vec::new(), Vec::new());
     for group in passed.chunks(GROUP) {
         leaves.extend(group.iter().map(|(_, key, table)| leaf_of(table, key, MODE)));
         prefetch_all(leaves.iter().flatten().map(|leaf| &leaf[..]));
-        blocks.extend(leaves.drain(..).zip(group).map(|(leaf, (_, key, table))| block_of(table, &leaf?, key, MODE)));
+        extents.extend(leaves.drain(..).zip(group).map(|(leaf, (_, key, _))| leaf.map(|leaf| extent_of(&leaf, key))));
+        blocks.extend(extents.drain(..).zip(group).map(|(extent, (.., table))| block_at(table, extent?, MODE)));
         prefetch_all(blocks.iter().flatten().map(|block| &block[..]));
         for (block, (number, ..)) in blocks.drain(..).zip(group) {
             search_block(block.as_deref().map_err(Clone::clone), &mut wanted[*number], read);
@@ -128,9 +129,13 @@ fn leaf_of<'a>(table: &'a Table, key: &[u8], mode: ReadMode) -> Result<Cow<'a, B
     Ok(table.leaf(table.search(key, access)?, access)?.unwrap_or_default())
 }
 
-fn block_of(table: &Table, leaf: &[u8], key: &[u8], mode: ReadMode) -> Result<Bytes> {
+fn extent_of(leaf: &[u8], key: &[u8]) -> Option<Extent> {
     let index = Index::new(leaf);
-    index.child(index.search(key)).map_or(Ok(Bytes::new()), |extent| table.block(extent, mode))
+    index.child(index.search(key))
+}
+
+fn block_at(table: &Table, extent: Option<Extent>, mode: ReadMode) -> Result<Bytes> {
+    extent.map_or(Ok(Bytes::new()), |extent| table.block(extent, mode))
 }
 
 /// Brings them into the CPU's cache. It reads one byte of each first, so that the misses on their pages overlap.

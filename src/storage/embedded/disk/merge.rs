@@ -5,7 +5,7 @@ use std::{sync::Arc, thread};
 use super::{
     cache::Access,
     cursor::Cursor,
-    entry::{Entry, Form, compare, is_before},
+    entry::{Entry, Form, is_before, shared_length},
     file_system::ReadMode,
     lookup,
     sources::Sources,
@@ -30,8 +30,9 @@ impl<'a> Sources<'a> {
         for memtable in self.memtables {
             cursors.extend(Cursor::in_memtable(memtable, start)?);
         }
-        let mut merge = Merge { order: (0..cursors.len()).collect(), cursors, duplicates: 0, passed_count: 0 };
-        (0..merge.order.len()).for_each(|rank| merge.sift(rank));
+        let order = (0..cursors.len()).map(|cursor| Place { cursor, shared: 0 }).collect();
+        let mut merge = Merge { order, cursors, duplicates: 0, passed_count: 0 };
+        (0..merge.order.len()).for_each(|rank| merge.sift(rank, Place { cursor: rank, shared: 0 }));
         merge.count_duplicates();
         Ok(merge)
     }
@@ -90,19 +91,27 @@ pub struct Merge<'a> {
     /// Oldest first.
     cursors: Vec<Cursor<'a>>,
     /// The cursors that have an entry left. The last has the least key, and of equal keys the newest entry.
-    order: Vec<usize>,
+    order: Vec<Place>,
     /// How many cursors are at the least key.
     duplicates: usize,
     passed_count: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    cursor: usize,
+    /// The length of the prefix that its key shares with the next lesser one. For the least key, that is the one
+    /// that the merge has just passed.
+    shared: usize,
 }
 
 impl<'a> Merge<'a> {
     /// Its `is_new` is that of the key's oldest entry, since it stands for them all.
     #[inline]
     pub fn entry(&self) -> Option<Entry<'_>> {
-        let mut entry = self.cursors[*self.order.last()?].entry();
+        let mut entry = self.cursors[self.order.last()?.cursor].entry();
         if self.duplicates > 1 {
-            entry.is_new = self.cursors[self.order[self.order.len() - self.duplicates]].entry().is_new;
+            entry.is_new = self.cursors[self.order[self.order.len() - self.duplicates].cursor].entry().is_new;
         }
         Some(entry)
     }
@@ -126,8 +135,11 @@ impl<'a> Merge<'a> {
     /// The table that the next entries are exactly those of, because no other source has a key in its range.
     pub fn whole_table(&self) -> Option<&'a Arc<Table>> {
         let (first, others) = self.order.split_last()?;
-        let table = self.cursors[*first].at_start_of_table()?;
-        others.last().is_none_or(|other| is_before(&table.footer.last_key, self.cursors[*other].key())).then_some(table)
+        let table = self.cursors[first.cursor].at_start_of_table()?;
+        others
+            .last()
+            .is_none_or(|other| is_before(&table.footer.last_key, self.cursors[other.cursor].key()))
+            .then_some(table)
     }
 
     /// Advances past the table that [`Self::whole_table`] returned.
@@ -137,12 +149,13 @@ impl<'a> Merge<'a> {
 
     #[inline]
     fn move_on(&mut self, step: impl Fn(&mut Cursor<'a>) -> Result<bool>) -> Result<()> {
-        for from_end in (1..=self.duplicates).rev() {
-            let rank = self.order.len() - from_end;
-            if step(&mut self.cursors[self.order[rank]])? {
-                self.sift(rank);
+        for _ in 0..self.duplicates {
+            let rank = self.order.len() - 1;
+            let cursor = self.order[rank].cursor;
+            if step(&mut self.cursors[cursor])? {
+                self.sift(rank, Place { cursor, shared: self.cursors[cursor].shared() });
             } else {
-                self.order.remove(rank);
+                self.order.pop();
             }
         }
         self.count_duplicates();
@@ -151,22 +164,37 @@ impl<'a> Merge<'a> {
 
     #[inline]
     fn count_duplicates(&mut self) {
-        let mut keys = self.order.iter().rev().map(|cursor| self.cursors[*cursor].key());
-        self.duplicates = keys.next().map_or(0, |least| 1 + keys.take_while(|key| compare(key, least).is_eq()).count());
+        // A key that is no less than another, and is all prefix of it, is the same key.
+        let is_duplicate = |place: &&Place| place.shared == self.cursors[place.cursor].key().len();
+        self.duplicates =
+            self.order.split_last().map_or(0, |(_, others)| 1 + others.iter().rev().take_while(is_duplicate).count());
     }
 
-    /// Moves the cursor at `rank` to where it belongs among those before it. Most keys of a run follow each
+    /// Puts a cursor where it belongs among those before `rank`, which is free. Most keys of a run follow each
     /// other with no other run's between, so this takes fewer comparisons than a heap would.
+    ///
+    /// Of two keys that are both after a third, the one that shares more with the third is the lesser. So the keys
+    /// themselves are read only when they share as much.
     #[inline]
-    fn sift(&mut self, mut rank: usize) {
+    fn sift(&mut self, mut rank: usize, mut this: Place) {
         while rank > 0 {
-            let (other, this) = (self.order[rank - 1], self.order[rank]);
-            if compare(self.cursors[this].key(), self.cursors[other].key()).then(other.cmp(&this)).is_lt() {
+            let other = self.order[rank - 1];
+            if this.shared > other.shared {
                 break;
             }
-            self.order.swap(rank - 1, rank);
+            if this.shared == other.shared {
+                let (key, other_key) = (self.cursors[this.cursor].key(), self.cursors[other.cursor].key());
+                let shared = this.shared + shared_length(&key[this.shared..], &other_key[this.shared..]);
+                if (key.get(shared), other.cursor) < (other_key.get(shared), this.cursor) {
+                    self.order[rank - 1].shared = shared;
+                    break;
+                }
+                this.shared = shared;
+            }
+            self.order[rank] = other;
             rank -= 1;
         }
+        self.order[rank] = this;
     }
 }
 
