@@ -1,13 +1,13 @@
 //! Between the model's values and the API's messages.
 
-use std::{fmt::Write, time::Duration};
+use std::time::Duration;
 
 use prost_types::value::Kind;
 
 use crate::{
     model::{
-        Address, ChangeFeed, Cursor, Damage, DeadlineSource, Error, Expiration, Item, PartitionKey, Reason, Result,
-        Settings, Timestamp, Ttl,
+        Address, ChangeFeed, Damage, DeadlineSource, Error, Expiration, Item, PartitionKey, Reason, Result, Settings,
+        Timestamp, Ttl,
     },
     proto,
 };
@@ -107,13 +107,10 @@ pub fn damage(damage: Damage) -> Result<Option<proto::Damage>> {
 }
 
 pub fn expiration(expiration: Expiration) -> Result<proto::Expiration> {
-    // `to_string` would grow its buffer several times. Writing to a string cannot fail.
-    let mut cursor = String::with_capacity(Cursor::text_bytes(1));
-    let _ = write!(cursor, "{}", expiration.cursor);
     Ok(proto::Expiration {
         shard: expiration.shard.into(),
         sequence: expiration.sequence,
-        cursor,
+        cursor: (&expiration.cursor).into(),
         damaged: expiration.is_damaged,
         item: Some(item(expiration.item)?),
         record_time: Some(timestamp(expiration.record_time)),

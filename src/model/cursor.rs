@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Epochs, Error, Reason, Result, Sequence, Timestamp, limits};
+use super::{Epochs, Error, Reason, Result, Sequence, Timestamp, epoch::write_epoch, limits};
 
 /// Where a watch or a subscription begins.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,7 +17,7 @@ pub enum Start {
 }
 
 /// A position in the logs of all of a container's shards.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Cursor {
     /// The sum of the ids of the epochs in which the sequence numbers were drawn.
     epochs: u64,
@@ -25,6 +25,13 @@ pub struct Cursor {
     sequences: SmallVec<[Sequence; 1]>,
     /// A pull reads one shard. Its cursors have only that shard's sequence, and place the others by a time.
     only: Option<(u8, Timestamp)>,
+}
+
+impl Clone for Cursor {
+    /// The derived one would copy a number at a time.
+    fn clone(&self) -> Self {
+        Self { sequences: SmallVec::from_slice(&self.sequences), ..*self }
+    }
 }
 
 impl Cursor {
@@ -84,9 +91,19 @@ impl Cursor {
 
 impl fmt::Display for Cursor {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:016x}", self.epochs)?;
-        self.sequences.iter().try_for_each(|sequence| write!(formatter, "-{sequence}"))?;
-        self.only.iter().try_for_each(|(shard, time)| write!(formatter, ".{shard}.{}", time.0))
+        formatter.write_str(&String::from(self))
+    }
+}
+
+impl From<&Cursor> for String {
+    fn from(Cursor { epochs, sequences, only }: &Cursor) -> Self {
+        let (mut text, mut digits) = (Self::with_capacity(Cursor::text_bytes(1)), itoa::Buffer::new());
+        write_epoch(*epochs, &mut text);
+        sequences.iter().for_each(|sequence| text.extend(["-", digits.format(*sequence)]));
+        for number in only.iter().flat_map(|(shard, time)| [i64::from(*shard), time.0]) {
+            text.extend([".", digits.format(number)]);
+        }
+        text
     }
 }
 
@@ -156,6 +173,14 @@ fn parse(text: &str) -> Option<(u64, Vec<u64>)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_text_of_cursors_and_etags_stays_as_programs_have_saved_it() {
+        let epochs = Epochs::new(0xab);
+        assert_eq!(epochs.etag(u64::MAX).to_string(), "00000000000000ab.18446744073709551615");
+        assert_eq!(Cursor::new([(&epochs, 0), (&epochs, 17)]).to_string(), "0000000000000156-0-17");
+        assert_eq!(Cursor::after(&epochs, 9, Some((3, Timestamp(5)))).to_string(), "00000000000000ab-9.3.5");
+    }
 
     #[test]
     fn a_restore_keeps_old_names_and_refuses_later_ones() {

@@ -120,7 +120,9 @@ fn expire_at(properties: &[Child], path: &PropertyPath) -> Result<Option<Timesta
 }
 
 fn is_system(property: &Child) -> bool {
-    SYSTEM_PROPERTIES.iter().any(|name| json::is_string(property.quoted_name, name))
+    // They all start with an underscore, which may be escaped.
+    matches!(property.quoted_name.as_bytes(), [_, b'_' | b'\\', ..])
+        && SYSTEM_PROPERTIES.iter().any(|name| json::is_string(property.quoted_name, name))
 }
 
 fn without_system_properties(properties: &[Child]) -> String {

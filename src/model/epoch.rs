@@ -4,7 +4,7 @@
 //! a backup. Both begin an epoch with a random id, and every name given out carries the id of the
 //! epoch in which its number was drawn.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 /// Counts a shard's writes. No two versions of any of its items share one.
 pub type Revision = u64;
@@ -21,20 +21,31 @@ pub struct Etag {
 impl Etag {
     /// Its text is no longer than this.
     pub const BYTES: usize = 37;
+
+    pub fn write_to(self, text: &mut String) {
+        write_epoch(self.epoch, text);
+        text.push('.');
+        text.push_str(itoa::Buffer::new().format(self.revision));
+    }
+}
+
+/// As `{:016x}`. Each item in a reply has two or three, and `write!` takes several times as long.
+pub(super) fn write_epoch(id: u64, text: &mut String) {
+    let mut digits = [0; 16];
+    let _ = hex::encode_to_slice(id.to_be_bytes(), &mut digits);
+    text.push_str(str::from_utf8(&digits).unwrap_or_default());
 }
 
 impl fmt::Display for Etag {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:016x}.{}", self.epoch, self.revision)
+        formatter.write_str(&String::from(*self))
     }
 }
 
-/// Unlike `to_string`, it allocates only once.
 impl From<Etag> for String {
     fn from(etag: Etag) -> Self {
         let mut text = Self::with_capacity(Etag::BYTES);
-        // Writing to a string cannot fail.
-        let _ = write!(text, "{etag}");
+        etag.write_to(&mut text);
         text
     }
 }

@@ -150,6 +150,11 @@ pub struct Item {
 }
 
 impl Item {
+    /// At least as many bytes as it takes in a reply.
+    pub fn reply_bytes(&self) -> usize {
+        self.body.0.len() + self.header.envelope_bytes()
+    }
+
     /// The body with `_etag` and `_ts` added.
     pub fn json(&self) -> Result<String> {
         let Some(properties) = self.body.text()?.strip_suffix('}') else {
@@ -157,8 +162,9 @@ impl Item {
         };
         let mut json = String::with_capacity(properties.len() + Etag::BYTES + 40);
         json += properties;
-        // Writing to a string cannot fail.
-        let _ = write!(json, r#","_etag":"{}","_ts":{}}}"#, self.etag, self.header.update_time.epoch_seconds());
+        json += r#","_etag":""#;
+        self.etag.write_to(&mut json);
+        json.extend([r#"","_ts":"#, itoa::Buffer::new().format(self.header.update_time.epoch_seconds()), "}"]);
         Ok(json)
     }
 
@@ -171,6 +177,7 @@ impl Item {
         let link = container.item_link(rid);
         let mut json = String::with_capacity(properties.len() + 200);
         json += properties;
+        // Writing to a string cannot fail.
         let _ = write!(
             json,
             r#","_rid":"{rid}","_self":"{link}","_etag":"\"{etag}\"","_attachments":"attachments/","_ts":{}}}"#,

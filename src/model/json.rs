@@ -158,6 +158,7 @@ pub fn unquote(json: &str) -> Option<Cow<'_, str>> {
 }
 
 /// Whether a JSON text stands for this string. Most that do not are told by their first byte.
+#[inline]
 pub fn is_string(json: &str, string: &str) -> bool {
     let first = string.as_bytes().first().unwrap_or(&b'"');
     json.as_bytes().get(1).is_some_and(|byte| byte == first || *byte == b'\\')

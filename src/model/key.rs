@@ -136,7 +136,7 @@ impl PartitionKey {
 
     fn decode(value: &[u8]) -> Self {
         match value {
-            [STRING, _, _, text @ ..] => Self::String(String::from_utf8_lossy(text).into_owned()),
+            [STRING, _, _, text @ ..] => Self::String(str::from_utf8(text).unwrap_or_default().to_owned()),
             [NUMBER, bits @ ..] => Self::Number(bits.try_into().map_or(0.0, f64::from_be_bytes)),
             [tag @ (FALSE | TRUE)] => Self::Bool(*tag == TRUE),
             [MISSING] => Self::Missing,
@@ -185,14 +185,16 @@ impl Clone for ItemKey {
 
 impl ItemKey {
     pub fn new(partition_key: &PartitionKey, id: &str) -> Result<Self> {
-        if id.is_empty() || id.len() > limits::ID_BYTES || id.contains(['/', '\\']) {
+        if id.is_empty() || id.len() > limits::ID_BYTES || memchr::memchr2(b'/', b'\\', id.as_bytes()).is_some() {
             let (limit, shown) = (limits::ID_BYTES, quote(id));
             let message = format!("an id must be 1 to {limit} bytes without / or \\, not {shown}");
             return Err(Error::new(Reason::InvalidId, message));
         }
         let mut bytes = KeyBytes::new();
         partition_key.encode(&mut bytes);
-        bytes.extend(matches!(partition_key, PartitionKey::List(_)).then_some(END));
+        if matches!(partition_key, PartitionKey::List(_)) {
+            bytes.push(END);
+        }
         if !matches!(partition_key, PartitionKey::String(text) if text == id) {
             bytes.extend_from_slice(id.as_bytes());
         }

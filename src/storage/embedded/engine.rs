@@ -11,7 +11,8 @@ use smallvec::SmallVec;
 use crate::{model::Result, storage::EngineStatistics};
 
 /// Most keys fit without an allocation.
-pub type KeyBytes = SmallVec<[u8; 56]>;
+pub type KeyBytes = SmallVec<[u8; INLINE_KEY_BYTES]>;
+pub const INLINE_KEY_BYTES: usize = 56;
 
 /// Sets a key, or without a value removes it.
 #[derive(Clone, Debug)]

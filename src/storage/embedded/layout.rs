@@ -22,12 +22,13 @@
 //! A body is written once. It stays where it is when its item is touched, and when the
 //! item expires: the new header or the event points at it. It also stays while the change feed's log keeps it.
 
-use std::{collections::HashSet, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
+use foldhash::HashSet;
 use prost::Message;
 
-use super::engine::{KeyBytes, Write};
+use super::engine::{INLINE_KEY_BYTES, KeyBytes, Write};
 use crate::{
     model::{
         Error, Event, Header, Index, ItemKey, Lease, Position, Result, Revision, Sequence, Shard, Timestamp, prefixed,
@@ -81,7 +82,23 @@ impl Table {
 
     #[inline]
     pub fn of(self, shard: u64) -> Key {
-        self.all().number(shard)
+        self.key(shard, [])
+    }
+
+    /// A commit makes several keys for each item, and this is much quicker than pushing their parts.
+    #[inline(always)]
+    fn key<const N: usize>(self, shard: u64, parts: [&[u8]; N]) -> Key {
+        let (mut bytes, mut length) = ([0; INLINE_KEY_BYTES], PREFIX_BYTES);
+        bytes[0] = self as u8;
+        bytes[1..PREFIX_BYTES].copy_from_slice(&shard.to_be_bytes());
+        for part in parts {
+            let Some(room) = bytes.get_mut(length..length + part.len()) else {
+                return Key { bytes: [&bytes[..PREFIX_BYTES], &parts.concat()].concat().into() };
+            };
+            room.copy_from_slice(part);
+            length += part.len();
+        }
+        Key { bytes: KeyBytes::from_buf_and_len(bytes, length) }
     }
 }
 
@@ -106,10 +123,9 @@ impl Key {
         self.push(&number.to_be_bytes())
     }
 
-    /// Flipping the sign bit makes negative times sort first.
     #[inline]
     pub fn position(self, position: Position) -> Self {
-        self.number(position.time.0.cast_unsigned() ^ (1 << 63)).number(position.number)
+        self.push(&position_bytes(position))
     }
 
     pub fn into_vec(self) -> Vec<u8> {
@@ -151,11 +167,11 @@ impl Key {
 }
 
 pub fn item(shard: u64, key: &ItemKey) -> Key {
-    Table::Items.of(shard).push(key.as_bytes())
+    Table::Items.key(shard, [key.as_bytes()])
 }
 
 pub fn body(shard: u64, revision: Revision) -> Key {
-    Table::Bodies.of(shard).number(revision)
+    Table::Bodies.key(shard, [&revision.to_be_bytes()])
 }
 
 pub fn index(shard: u64, index: Index) -> Key {
@@ -163,7 +179,7 @@ pub fn index(shard: u64, index: Index) -> Key {
 }
 
 pub fn event(shard: u64, sequence: Sequence) -> Key {
-    Table::Events.of(shard).number(sequence)
+    Table::Events.key(shard, [&sequence.to_be_bytes()])
 }
 
 pub fn leases(shard: u64, subscription: u64) -> Key {
@@ -172,6 +188,12 @@ pub fn leases(shard: u64, subscription: u64) -> Key {
 
 pub fn returns(shard: u64, subscription: u64) -> Key {
     Table::Returns.of(shard).number(subscription)
+}
+
+/// Flipping the sign bit makes negative times sort first.
+#[inline]
+fn position_bytes(Position { time, number }: Position) -> [u8; 16] {
+    (u128::from(time.0.cast_unsigned() ^ (1 << 63)) << 64 | u128::from(number)).to_be_bytes()
 }
 
 /// The position at the end of a key of an index.
@@ -216,7 +238,7 @@ pub fn translate(changes: &Changes, saved: Option<&Shard>, writes: &mut Vec<Writ
     batch.change_shard(changes, saved);
 
     // One commit must not write a key twice, as it would for an item that expires and is recreated.
-    let (mut rewritten, mut expired) = (HashSet::new(), HashSet::new());
+    let (mut rewritten, mut expired) = (HashSet::default(), HashSet::default());
     if !changes.expirations.is_empty() {
         rewritten.extend(changes.items.iter().filter_map(|change| Some(&change.new.as_ref()?.key)));
     }
@@ -275,7 +297,7 @@ impl Batch<'_> {
         let shard = self.shard;
         header.positions().map(move |(which, position)| {
             let is_shared = other.is_some_and(|other| other.position_in(which) == Some(position));
-            (index(shard, which).position(position), is_shared)
+            (Table::Indexes.key(shard, [&[which as u8], &position_bytes(position)]), is_shared)
         })
     }
 
@@ -311,9 +333,12 @@ impl Batch<'_> {
     }
 
     fn remove_header(&mut self, header: &Header, is_overwritten: bool, new: Option<&Header>) {
-        self.writes.extend((!is_overwritten).then(|| item(self.shard, &header.key).remove()));
-        let entries = self.index_entries(header, new);
-        self.writes.extend(entries.filter(|(_, is_shared)| !is_shared).map(|(key, _)| key.remove()));
+        if !is_overwritten {
+            self.writes.push(item(self.shard, &header.key).remove());
+        }
+        for (key, _) in self.index_entries(header, new).filter(|(_, is_shared)| !is_shared) {
+            self.writes.push(key.remove());
+        }
     }
 
     fn add_event(&mut self, added: &Event) {
@@ -349,6 +374,20 @@ impl Batch<'_> {
             let value = Bytes::from(LeaseRecord::from(new).encode_to_vec());
             self.writes
                 .extend([by_sequence(new).write(value.clone(), old.is_none()), by_time(new).write(value, moved)]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_its_parts_in_order_whether_or_not_it_fits_inline() {
+        for length in 0..2 * INLINE_KEY_BYTES {
+            let part = vec![7; length];
+            let pushed = Table::Items.all().number(5).push(&[1, 2]).push(&part);
+            assert_eq!(Table::Items.key(5, [&[1, 2], &part]).into_vec(), pushed.into_vec());
         }
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use prost::{
     Message,
     encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint},
+    length_delimiter_len,
 };
 
 use crate::model::{Error, Event, Header, ItemKey, Lease, Result, Timestamp, Ttl};
@@ -40,9 +41,11 @@ impl HeaderRecord {
 
     /// Turns an encoded record without a key into one with it. The key is the first field.
     pub fn add_key(key: &ItemKey, without_key: &[u8]) -> Vec<u8> {
-        let mut record = Vec::with_capacity(4 + key.as_bytes().len() + without_key.len());
+        // A vector with no spare room becomes `Bytes` without another allocation.
+        let length = key.as_bytes().len();
+        let mut record = Vec::with_capacity(1 + length_delimiter_len(length) + length + without_key.len());
         encode_key(Self::KEY_TAG, WireType::LengthDelimited, &mut record);
-        encode_varint(key.as_bytes().len() as u64, &mut record);
+        encode_varint(length as u64, &mut record);
         [key.as_bytes(), without_key].into_iter().for_each(|part| record.extend_from_slice(part));
         record
     }

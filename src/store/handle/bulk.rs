@@ -73,7 +73,12 @@ fn can_join(group: &[Operation], operation: &Operation) -> bool {
         && is_quick(operation)
         && group.first().is_some_and(is_quick)
         && group.iter().chain([operation]).map(Operation::bytes).sum::<usize>() <= COMMAND_BYTES
-        && group.iter().all(|other| other.key() != operation.key())
+        && group.iter().all(|other| !is_same(other.key().as_bytes(), operation.key().as_bytes()))
+}
+
+/// Keys mostly differ in their last byte, which is quicker to compare than the whole.
+fn is_same(one: &[u8], other: &[u8]) -> bool {
+    one.last() == other.last() && one == other
 }
 
 /// Whether it asks for no work on the stored body, which may be large.

@@ -96,7 +96,7 @@ fn get_many(view: &View, addresses: &[Address], ticket: &Ticket) -> Result<Optio
     let keys =
         addresses.iter().map(|address| (usize::from(schema.shard_of(address.key().as_bytes())), address.key().clone()));
     let (numbers, keys): (Vec<usize>, Vec<ItemKey>) = keys.unzip();
-    let headers = by_shard(view, &numbers, keys, |part, keys| view.snapshot.headers(&part.shard, keys))?;
+    let headers = by_shard(view, &numbers, &keys, |part, keys| view.snapshot.headers(&part.shard, keys))?;
     let is_in_doubt = |(number, header): (&usize, &Option<Header>)| {
         header.as_ref().is_some_and(|header| view.parts[*number].needs_barrier_for(header))
     };
@@ -106,7 +106,8 @@ fn get_many(view: &View, addresses: &[Address], ticket: &Ticket) -> Result<Optio
 
     // The keys that are left unread go back in the reply.
     let mut bytes: usize = addresses.iter().map(|address| 2 * address.key().as_bytes().len() + 32).sum();
-    let (mut chosen, mut read_count, mut charge) = ((Vec::new(), Vec::new()), 0, RequestUnits(0.0));
+    let mut chosen = (Vec::with_capacity(keys.len()), Vec::with_capacity(keys.len()));
+    let (mut read_count, mut charge) = (0, RequestUnits(0.0));
     for (number, header) in numbers.into_iter().zip(headers) {
         let (part, header) = (&view.parts[number], header.filter(|header| view.parts[number].is_live(header)));
         bytes += header.as_ref().map_or(0, Header::reply_bytes);
@@ -171,7 +172,7 @@ fn items(
     headers: Vec<Header>,
     mut damaged: impl FnMut(Item) -> Result<()>,
 ) -> Result<Vec<Item>> {
-    let bodies = by_shard(view, parts, headers.clone(), |part, headers| view.snapshot.bodies(&part.shard, headers))?;
+    let bodies = by_shard(view, parts, &headers, |part, headers| view.snapshot.bodies(&part.shard, headers))?;
     let mut items = Vec::with_capacity(headers.len());
     for ((part, header), body) in parts.iter().zip(headers).zip(bodies) {
         let settings = &view.parts[*part].shard.settings;
@@ -184,14 +185,17 @@ fn items(
 }
 
 /// Asks each part of the view once, about those of `asked` that `parts` gives to it, and puts the answers in order.
-fn by_shard<A, T>(
+fn by_shard<A: Clone, T>(
     view: &View,
     parts: &[usize],
-    asked: Vec<A>,
+    asked: &[A],
     ask: impl Fn(&ShardView, &[A]) -> Result<Vec<T>>,
 ) -> Result<Vec<T>> {
+    if let ([only], [_, ..]) = (&view.parts[..], asked) {
+        return ask(only, asked);
+    }
     let mut shares: Vec<Vec<A>> = view.parts.iter().map(|_| Vec::new()).collect();
-    parts.iter().zip(asked).for_each(|(part, one)| shares[*part].push(one));
+    parts.iter().zip(asked).for_each(|(part, one)| shares[*part].push(one.clone()));
     let answer = |(part, share): (&ShardView, &Vec<A>)| {
         Ok(if share.is_empty() { Vec::new() } else { ask(part, share)? }.into_iter())
     };

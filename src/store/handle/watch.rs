@@ -179,6 +179,7 @@ fn read(
         }
         events.retain(|event| event.sequence <= scanned);
         let bodies = if events.is_empty() { Vec::new() } else { view.snapshot.event_bodies(&part.shard, &events)? };
+        expirations.reserve(events.len());
         for (event, body) in events.into_iter().zip(bodies) {
             cursor.advance(settings.name.number, &settings.epochs, event.sequence);
             expirations.push(Expiration { cursor: cursor.clone(), ..settings.expiration(event, body) });

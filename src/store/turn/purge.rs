@@ -33,11 +33,14 @@ impl Turn<'_> {
             };
             // This steps over the live items that were backdated to here.
             let deadline = |header: &Header| self.shard.settings.deadline(header).filter(|time| *time <= self.now);
+            due.reserve(found.len());
             due.extend(found.into_iter().filter_map(|header| Some((deadline(&header)?, index, header))));
         }
         due.sort_by_key(|(deadline, ..)| *deadline);
 
         self.shard.state.items.heads = heads;
+        self.items.reserve(due.len());
+        self.expirations.reserve(due.len());
         let mut bytes = 0;
         for (deadline, index, header) in due {
             let has_room = self.expirations.len() < limit && bytes < BYTE_SHARES * self.share.bytes;
