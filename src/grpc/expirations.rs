@@ -2,7 +2,10 @@
 
 use futures_util::{Stream, StreamExt};
 
-use super::convert::{self, non_empty, read_duration, read_partition_key, read_time};
+use super::{
+    convert::{self, non_empty, read_duration, read_partition_key, read_time},
+    wire::Framed,
+};
 use crate::{
     model::{AckId, Result},
     proto::*,
@@ -12,7 +15,7 @@ use crate::{
 pub async fn watch_expirations(
     call: Call,
     request: WatchExpirationsRequest,
-) -> Result<impl Stream<Item = Result<WatchExpirationsResponse>>> {
+) -> Result<impl Stream<Item = Result<Framed>>> {
     let (subscriber, partition) = (call.subscriber(&request.container)?, read_partition_key(request.partition_key)?);
     let time = read_time("start_time", request.start_time)?;
     let start = StartOptions { from_oldest: request.from_oldest, cursor: non_empty(request.cursor), time };
@@ -20,8 +23,12 @@ pub async fn watch_expirations(
     let replies = subscriber.watch(options).await?;
     Ok(replies.map(|reply| {
         let (expirations, cursor) = reply?;
-        let expirations = expirations.into_iter().map(convert::expiration).collect::<Result<_>>()?;
-        Ok(WatchExpirationsResponse { expirations, cursor: cursor.to_string() })
+        let bytes = expirations.iter().map(|each| each.item.reply_bytes()).sum();
+        let parts = expirations.into_iter().map(|expiration| {
+            Ok(WatchExpirationsResponse { expirations: vec![convert::expiration(expiration)?], ..Default::default() })
+        });
+        let last = WatchExpirationsResponse { cursor: cursor.to_string(), ..Default::default() };
+        Framed::of_parts(bytes, parts.chain([Ok(last)]))
     }))
 }
 

@@ -11,7 +11,7 @@ use prost_reflect::MessageDescriptor;
 
 use super::{
     decode::decode,
-    wire::{MESSAGE_BYTES, frame, too_large},
+    wire::{Framed, MESSAGE_BYTES, too_large},
 };
 use crate::{
     model::{Error, Result},
@@ -34,19 +34,22 @@ pub type Decoded<Q> = BoxStream<'static, Result<(Q, usize)>>;
 pub fn unary<Q, R, F>(answer: fn(Call, Q) -> F) -> Handler
 where
     Q: Message + Default + 'static,
-    R: Message,
+    R: Into<Framed> + 'static,
     F: Future<Output = Result<R>> + Send + 'static,
 {
     Box::new(move |call, requests, input| {
-        let started = only(requests, input).map(|(request, bytes)| answer(call.with_request_bytes(bytes), request));
-        async { Ok(Reply::One(frame(&started?.await?))) }.boxed()
+        let reply = async move {
+            let (request, bytes) = only(requests, input)?;
+            Ok(Reply::One(answer(call.with_request_bytes(bytes), request).await?.into().0))
+        };
+        reply.boxed()
     })
 }
 
 pub fn streaming<Q, R, S, F>(answer: fn(Call, Q) -> F) -> Handler
 where
     Q: Message + Default + 'static,
-    R: Message,
+    R: Into<Framed>,
     S: Stream<Item = Result<R>> + Send + 'static,
     F: Future<Output = Result<S>> + Send + 'static,
 {
@@ -59,7 +62,7 @@ where
 pub fn bidirectional<Q, R, S>(answer: fn(Call, Decoded<Q>) -> Result<S>) -> Handler
 where
     Q: Message + Default + 'static,
-    R: Message,
+    R: Into<Framed>,
     S: Stream<Item = Result<R>> + Send + 'static,
 {
     Box::new(move |call, requests, input| {
@@ -80,6 +83,6 @@ fn only<Q: Message + Default>(requests: Requests, input: &MessageDescriptor) -> 
     }
 }
 
-fn many<R: Message>(replies: impl Stream<Item = Result<R>> + Send + 'static) -> Reply<Bytes> {
-    Reply::Many(replies.map_ok(|reply| frame(&reply)).boxed())
+fn many<R: Into<Framed>>(replies: impl Stream<Item = Result<R>> + Send + 'static) -> Reply<Bytes> {
+    Reply::Many(replies.map_ok(|reply| reply.into().0).boxed())
 }

@@ -1,14 +1,16 @@
 //! `ItemService`.
 
 use futures_util::{Stream, StreamExt, TryStreamExt};
+use prost::Message;
 
 use super::{
     convert::{self, read_address, read_partition_key},
     handler::Decoded,
     operation::{read_operation, read_parameters},
+    wire::Framed,
 };
 use crate::{
-    model::{Error, Outcome, Reason, RequestUnits, Result, Skipped},
+    model::{self, Error, Outcome, Reason, RequestUnits, Result, Skipped},
     proto::*,
     service::{BulkReply, BulkRequest, Call, PageRequest},
 };
@@ -61,15 +63,20 @@ pub async fn get_item(call: Call, request: GetItemRequest) -> Result<GetItemResp
     Ok(GetItemResponse { item: Some(convert::item(item)?), request_charge: charge.rounded() })
 }
 
-pub async fn get_items(call: Call, mut request: GetItemsRequest) -> Result<GetItemsResponse> {
+pub async fn get_items(call: Call, mut request: GetItemsRequest) -> Result<Framed> {
     let reader = call.reader(&request.container)?;
     let addresses = request.keys.iter().map(|key| read_address(&key.id, key.partition_key.clone()));
     let found = reader.get_many(addresses.collect::<Result<_>>()?).await?;
-    Ok(GetItemsResponse {
-        items: found.items.into_iter().map(convert::item).collect::<Result<_>>()?,
-        unread_keys: request.keys.split_off(found.read_count),
-        request_charge: found.charge.rounded(),
-    })
+    let (unread_keys, request_charge) = (request.keys.split_off(found.read_count), found.charge.rounded());
+    let last = GetItemsResponse { unread_keys, request_charge, ..Default::default() };
+    listed(found.items, |items| GetItemsResponse { items, ..Default::default() }, last)
+}
+
+/// A reply with a list of items, and the other fields of `last`.
+fn listed<M: Message>(items: Vec<model::Item>, part: fn(Vec<Item>) -> M, last: M) -> Result<Framed> {
+    let bytes = items.iter().map(model::Item::reply_bytes).sum::<usize>() + last.encoded_len();
+    let parts = items.into_iter().map(|item| Ok(part(vec![convert::item(item)?])));
+    Framed::of_parts(bytes, parts.chain([Ok(last)]))
 }
 
 pub async fn delete_item(call: Call, request: DeleteItemRequest) -> Result<DeleteItemResponse> {
@@ -152,16 +159,13 @@ pub fn bulk_write(
     }))
 }
 
-pub async fn list_items(call: Call, request: ListItemsRequest) -> Result<ListItemsResponse> {
+pub async fn list_items(call: Call, request: ListItemsRequest) -> Result<Framed> {
     let (reader, page) =
         (call.reader(&request.container)?, PageRequest { size: request.page_size, token: request.page_token });
     let page = reader.list(read_partition_key(request.partition_key)?, page, request.skip_damaged).await?;
-    Ok(ListItemsResponse {
-        items: page.contents.into_iter().map(convert::item).collect::<Result<_>>()?,
-        damage: convert::damage(page.damage)?,
-        next_page_token: page.next_token,
-        request_charge: page.charge.rounded(),
-    })
+    let (damage, next_page_token) = (convert::damage(page.damage)?, page.next_token);
+    let last = ListItemsResponse { items: Vec::new(), damage, next_page_token, request_charge: page.charge.rounded() };
+    listed(page.contents, |items| ListItemsResponse { items, ..Default::default() }, last)
 }
 
 pub async fn query_items(call: Call, request: QueryItemsRequest) -> Result<QueryItemsResponse> {

@@ -114,25 +114,49 @@ fn inflate(message: &[u8], limit: usize, most_bytes: usize) -> Result<Bytes> {
 }
 
 /// A message with its prefix.
-pub fn frame(message: &impl Message) -> Bytes {
-    let length = message.encoded_len();
-    let mut framed = Vec::with_capacity(PREFIX_BYTES + length);
-    framed.push(0);
-    framed.extend((length as u32).to_be_bytes());
-    message.encode_raw(&mut framed);
-    framed.into()
+pub struct Framed(pub Bytes);
+
+impl<M: Message> From<M> for Framed {
+    fn from(message: M) -> Self {
+        let mut framed = Self::buffer(message.encoded_len());
+        message.encode_raw(&mut framed);
+        Self::finish(framed)
+    }
 }
 
-/// Compresses what [`frame`] made.
+impl Framed {
+    /// One message that has the fields of all the `parts`, as protobuf reads messages that lie end to end. A long list
+    /// is quicker to send so, since each element is encoded and freed while it is in the CPU's cache.
+    pub fn of_parts<M: Message>(expected_bytes: usize, parts: impl Iterator<Item = Result<M>>) -> Result<Self> {
+        let mut framed = Self::buffer(expected_bytes);
+        for part in parts {
+            part?.encode_raw(&mut framed);
+        }
+        Ok(Self::finish(framed))
+    }
+
+    fn buffer(message_bytes: usize) -> Vec<u8> {
+        let mut framed = Vec::with_capacity(PREFIX_BYTES + message_bytes);
+        framed.extend([0; PREFIX_BYTES]);
+        framed
+    }
+
+    fn finish(mut framed: Vec<u8>) -> Self {
+        let length = (framed.len() - PREFIX_BYTES) as u32;
+        framed[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
+        // The bound on replies counts their lengths.
+        framed.shrink_to_fit();
+        Self(framed.into())
+    }
+}
+
+/// Compresses the bytes of a [`Framed`].
 pub async fn compress(call: Call, framed: Bytes) -> Result<Bytes> {
     let is_small = framed.len() <= INLINE_GZIP_BYTES;
     let deflate = move || {
         let mut encoder = GzEncoder::new(vec![1; PREFIX_BYTES], Compression::fast());
-        let mut compressed =
-            encoder.write_all(&framed[PREFIX_BYTES..]).and_then(|()| encoder.finish()).map_err(Error::internal)?;
-        let length = (compressed.len() - PREFIX_BYTES) as u32;
-        compressed[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
-        Ok(compressed.into())
+        let compressed = encoder.write_all(&framed[PREFIX_BYTES..]).and_then(|()| encoder.finish());
+        Ok(Framed::finish(compressed.map_err(Error::internal)?).0)
     };
     if is_small { deflate() } else { call.offload(0, deflate).await? }
 }
@@ -143,4 +167,21 @@ pub fn malformed(cause: &str) -> Error {
 
 pub fn too_large() -> Error {
     Error::new(Reason::RequestTooLarge, "a request must be at most 4 MiB, and an item in it at most 2 MiB")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::{GetItemsResponse, Item};
+
+    #[test]
+    fn parts_make_the_same_message_as_the_whole() {
+        let items = ["a", "", "b"].map(|id| Item { id: id.into(), ..Default::default() });
+        let last = GetItemsResponse { request_charge: 2.5, ..Default::default() };
+        let whole = Framed::from(GetItemsResponse { items: items.to_vec(), ..last.clone() });
+        for expected_bytes in [0, 1000] {
+            let parts = items.iter().map(|item| GetItemsResponse { items: vec![item.clone()], ..Default::default() });
+            assert_eq!(Framed::of_parts(expected_bytes, parts.chain([last.clone()]).map(Ok)).unwrap().0, whole.0);
+        }
+    }
 }
