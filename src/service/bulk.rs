@@ -1,11 +1,11 @@
 //! A bulk write: reads requests while earlier ones are being committed, up to a window.
 
-use std::sync::Arc;
+use std::{future::pending, pin::Pin, sync::Arc};
 
 use futures_util::{
     FutureExt, Stream, StreamExt,
     future::BoxFuture,
-    stream::{self, BoxStream, FuturesOrdered},
+    stream::{self, BoxStream, FuturesOrdered, Peekable},
 };
 
 use super::{
@@ -43,7 +43,7 @@ pub struct BulkReply {
 struct Bulk {
     call: Call,
     /// `None` once reading is over.
-    requests: Option<BoxStream<'static, Result<BulkRequest>>>,
+    requests: Option<Peekable<BoxStream<'static, Result<BulkRequest>>>>,
     /// What ends the stream after the last reply, if not success.
     failure: Option<Error>,
     /// Each reply, with its request's share of the window.
@@ -63,7 +63,7 @@ impl Call {
         self.caller.require(Role::Write)?;
         let bulk = Bulk {
             call: self,
-            requests: Some(requests),
+            requests: Some(requests.peekable()),
             failure: None,
             replies: FuturesOrdered::new(),
             window_bytes: 0,
@@ -134,7 +134,19 @@ impl Bulk {
             };
             (writes.into_iter().map(check).collect(), operations, schema)
         };
-        let (checks, operations, schema) = call.parse(&name, has_sql, prepare).await?;
+        // While another thread parses this request, the next one is received and decoded here.
+        let has_room = self.window_bytes + bytes < WINDOW_BYTES;
+        let read_ahead = async {
+            if let Some(requests) = self.requests.as_mut().filter(|_| has_room) {
+                Pin::new(requests).peek().await;
+            }
+            pending().await
+        };
+        let (checks, operations, schema) = tokio::select! {
+            biased;
+            parsed = call.parse(&name, has_sql, prepare) => parsed?,
+            never = read_ahead => never,
+        };
         let pending = call.store.with(ticket).write_all(&name, &schema, operations)?;
 
         self.replies.push_back(reply(self.write_count, checks, pending).map(move |reply| (reply, bytes)).boxed());
