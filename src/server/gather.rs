@@ -20,6 +20,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 const GATHERED_BYTES: usize = 32 << 10;
 /// A connection that has written this much lets the other tasks run, so that large replies hold up no small one.
 const TURN_BYTES: usize = 128 << 10;
+/// The first size of the buffer: enough for a small reply.
+const FEW_BYTES: usize = 2 << 10;
 const PROGRESS_BYTES: usize = 1 << 10;
 
 /// A socket whose flushes are made by [`Gathering::drive`].
@@ -106,6 +108,9 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Gathering<S> {
             ready!(state.poll_flush(context))?;
         }
         let taken = bytes.len().min(GATHERED_BYTES - state.gathered.len());
+        // It grows at most twice, since each time copies it.
+        let length = state.gathered.len();
+        state.gathered.reserve(if length + taken > FEW_BYTES { GATHERED_BYTES } else { FEW_BYTES } - length);
         state.gathered.extend_from_slice(&bytes[..taken]);
         state.turn_bytes += taken;
         Poll::Ready(Ok(taken))

@@ -4,7 +4,7 @@ use std::{convert::Infallible, net::SocketAddr, pin::pin, sync::Arc, time::Durat
 
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
+    rt::{TokioIo, TokioTimer},
     server::conn::auto::Builder,
 };
 use tokio::{
@@ -15,7 +15,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::body::Body;
 
-use super::{gather::Gathering, greeting::Greeting, reload::Tls};
+use super::{executor::EagerExecutor, gather::Gathering, greeting::Greeting, reload::Tls};
 use crate::{
     model::{Error, Reason, Result},
     service::{Connection, Service},
@@ -111,7 +111,7 @@ impl Shared {
         handler: H,
         close: CancellationToken,
     ) {
-        let mut builder = Builder::new(TokioExecutor::new());
+        let mut builder = Builder::new(EagerExecutor);
         builder.http1().timer(TokioTimer::new()).header_read_timeout(PATIENCE);
         builder
             .http2()
@@ -132,7 +132,8 @@ impl Shared {
         let reading = connection.clone();
         let on_progress = move || reading.note_progress();
         let service = service_fn(move |request: http::Request<Incoming>| {
-            let response = handler.clone().handle(request.map(Body::new), connection.clone());
+            // A call's future takes kilobytes, and would be copied several times on its way into a task.
+            let response = Box::pin(handler.clone().handle(request.map(Body::new), connection.clone()));
             async { Ok::<_, Infallible>(response.await) }
         });
         let converse = |socket| async {

@@ -1,6 +1,7 @@
 //! A running server: a store, and the addresses on which it is served.
 
 mod config;
+mod executor;
 mod gather;
 mod greeting;
 mod listener;
