@@ -1,24 +1,24 @@
 //! A gRPC server that does nothing: the most that any server behind this API could reach. It has LapseDB's
-//! allocator, and gathers its replies into few writes with LapseDB's own code.
+//! allocator, and starts its calls and gathers its replies with LapseDB's own code.
 //!
 //! It is this program run a second time, and LapseDB's client drives it.
 
+#[path = "../../../src/server/executor.rs"]
+mod executor;
 #[path = "../../../src/server/gather.rs"]
 mod gather;
 
 use std::{env, net::SocketAddr, process::Command, time::SystemTime};
 
 use anyhow::{Context, Result};
+use futures_util::{StreamExt, TryStreamExt};
 use hyper::server::conn::http2;
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo},
-    service::TowerToHyperService,
-};
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use prost_types::Timestamp;
 use tokio::net::TcpListener;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming, codegen::BoxStream};
 
-use self::gather::Gathering;
+use self::{executor::EagerExecutor, gather::Gathering};
 use super::lapsedb::Client;
 use crate::{
     item::{self, Item},
@@ -33,6 +33,7 @@ use crate::{
 
 /// As LapseDB's.
 const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
+const FRAME_BYTES: u32 = 128 << 10;
 
 pub async fn run(trial: Trial<'_>) -> Result<()> {
     let [address, _] = process::free_addresses()?;
@@ -45,7 +46,8 @@ pub async fn run(trial: Trial<'_>) -> Result<()> {
     let mut trial = Trial { items: 1, ..trial };
     let rows = async {
         trial.get(&client).await?;
-        trial.upsert(&client, Metric::Upsert).await
+        trial.upsert(&client, Metric::Upsert).await?;
+        trial.bulk_rows(&client).await
     };
     rows.await.with_context(|| server.log_tail())
 }
@@ -67,8 +69,11 @@ pub async fn serve(address: SocketAddr) -> Result<()> {
     loop {
         let ((socket, _), service) = (listener.accept().await?, service.clone());
         socket.set_nodelay(true)?;
-        let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.auto_date_header(false).initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+        let mut builder = http2::Builder::new(EagerExecutor);
+        builder
+            .auto_date_header(false)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .max_frame_size(FRAME_BYTES);
         tokio::spawn(Gathering::drive(
             socket,
             || {},
@@ -94,5 +99,26 @@ impl ItemService for Ceiling {
     ) -> Result<Response<proto::UpsertItemResponse>, Status> {
         let item = Some(self.item.clone());
         Ok(Response::new(proto::UpsertItemResponse { item, request_charge: 1.0 }))
+    }
+
+    async fn get_items(
+        &self,
+        request: Request<proto::GetItemsRequest>,
+    ) -> Result<Response<proto::GetItemsResponse>, Status> {
+        let items = vec![self.item.clone(); request.get_ref().keys.len()];
+        Ok(Response::new(proto::GetItemsResponse { items, unread_keys: Vec::new(), request_charge: 1.0 }))
+    }
+
+    async fn bulk_write(
+        &self,
+        requests: Request<Streaming<proto::BulkWriteRequest>>,
+    ) -> Result<Response<BoxStream<proto::BulkWriteResponse>>, Status> {
+        let (etag, expire_time, mut indexes) = (self.item.etag.clone(), self.item.expire_time, 0..);
+        let reply = move |request: proto::BulkWriteRequest| {
+            let result = |index| proto::BulkResult { index, etag: etag.clone(), expire_time, ..Default::default() };
+            let results = indexes.by_ref().take(request.operations.len()).map(result).collect();
+            proto::BulkWriteResponse { results, request_charge: 1.0 }
+        };
+        Ok(Response::new(requests.into_inner().map_ok(reply).boxed()))
     }
 }

@@ -80,7 +80,7 @@ pub async fn run(system: System, options: &Options, report: &mut Report) -> Resu
 fn rows(system: System) -> &'static [Row] {
     match system {
         System::Lapsedb => Row::value_variants(),
-        System::Ceiling => &[Row::Upsert, Row::Get],
+        System::Ceiling => &[Row::Upsert, Row::Get, Row::GetMany, Row::Stream, Row::Bulk, Row::HotKeys, Row::Touch],
         System::Valkey => &[
             Row::Lag,
             Row::Upsert,

@@ -64,10 +64,7 @@ impl Trial<'_> {
     pub async fn upsert_from(&mut self, store: &impl Store, metric: Metric, lane_count: usize) -> Result<()> {
         for _ in self.runs(Row::Upsert) {
             let written = upserts_from(store, self.items, self.options.run_length(), None, lane_count).await?;
-            if self.system != System::Ceiling {
-                written.read_back(store).await?;
-            }
-            self.record(metric, written.per_second);
+            self.record_writes(store, metric, written).await?;
         }
         Ok(())
     }
@@ -86,22 +83,29 @@ impl Trial<'_> {
         }
         for _ in self.runs(Row::Stream) {
             let written = write_for(items, 1, length, |batches| store.upsert_singly(batches.flatten())).await?;
-            written.read_back(store).await?;
-            self.record(Metric::Stream, written.per_second);
+            self.record_writes(store, Metric::Stream, written).await?;
         }
         for (row, metric, keys) in
             [(Row::Bulk, Metric::Bulk, items), (Row::HotKeys, Metric::HotKeys, HOT_KEYS.min(items))]
         {
             for _ in self.runs(row) {
                 let written = bulk_upserts(store, keys, length).await?;
-                written.read_back(store).await?;
-                self.record(metric, written.per_second);
+                self.record_writes(store, metric, written).await?;
             }
         }
         for _ in self.runs(Row::Touch) {
             let written = write_for(items, BATCH_ITEMS, length, |batches| store.touch_batches(batches)).await?;
             self.record(Metric::Touch, written.per_second);
         }
+        Ok(())
+    }
+
+    /// The ceiling stores nothing, so it has nothing to read back.
+    async fn record_writes(&mut self, store: &impl Store, metric: Metric, written: Written) -> Result<()> {
+        if self.system != System::Ceiling {
+            written.read_back(store).await?;
+        }
+        self.record(metric, written.per_second);
         Ok(())
     }
 }
