@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use futures_util::{Stream, stream};
 use http_body_util::BodyExt;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
     memory::{CALL_BYTES, Quotas, SMALL_REQUEST_BYTES},
@@ -166,16 +166,18 @@ impl Call {
 
     /// Runs a front's own long work, such as compression, off the runtime's workers. It may make up
     /// to `bytes`, which count as arriving until it is back.
+    ///
+    /// It waits for a thread in a task of its own. A stream of requests may go unpolled for long, and would keep
+    /// the thread that it was granted meanwhile.
     pub async fn offload<T: Send + 'static>(
         &self,
         bytes: usize,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
-        let prepare = || {
-            let mut arrival = self.arrival();
-            arrival.count(bytes).map(|()| move || (work(), arrival))
-        };
-        Ok(self.on_thread(self.connection.holder(), prepare).await?.0)
+        let (call, mut arrival) = (self.clone(), self.arrival());
+        let prepare = move || arrival.count(bytes).map(|()| move || (work(), arrival));
+        let task = tokio::spawn(async move { call.on_thread(call.connection.holder(), prepare).await });
+        Ok(AbortOnDropHandle::new(task).await.map_err(Error::internal)??.0)
     }
 
     /// Says how much memory the decoded request takes.
@@ -285,5 +287,32 @@ impl Call {
 
     fn is_large(&self) -> bool {
         self.request_bytes > SMALL_REQUEST_BYTES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+    use tokio::sync::oneshot;
+
+    use super::*;
+    use crate::{clock::Clock, storage::embedded::Embedded};
+
+    #[tokio::test]
+    async fn offloaded_work_gets_its_thread_though_its_caller_is_not_polled() {
+        let store = Store::start(Box::new(Embedded::in_memory().unwrap()), Clock::system(), true).unwrap();
+        let service = Service::new(store, Tokens::load(None).unwrap(), CancellationToken::new());
+        let caller = service.tokens().authenticate(&http::HeaderMap::new()).unwrap();
+        let call = service.call(caller, service.connection(CancellationToken::new()), None);
+        let busy: Vec<_> =
+            std::iter::from_fn(|| service.0.quotas.threads.try_take(call.connection.holder(), 1)).collect();
+
+        let (report, done) = oneshot::channel();
+        let mut waiting = pin!(call.offload(0, || report.send(())));
+        assert!(waiting.as_mut().now_or_never().is_none());
+        drop(busy);
+        tokio::time::timeout(Duration::from_secs(10), done).await.unwrap().unwrap();
     }
 }
