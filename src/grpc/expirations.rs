@@ -23,11 +23,12 @@ pub async fn watch_expirations(
     let replies = subscriber.watch(options).await?;
     Ok(replies.map(|reply| {
         let (expirations, cursor) = reply?;
-        let bytes = expirations.iter().map(|each| each.item.reply_bytes()).sum();
+        let last = WatchExpirationsResponse { cursor: cursor.to_string(), ..Default::default() };
+        // Each expiration has a cursor of about the same length.
+        let bytes = expirations.iter().map(|each| each.item.reply_bytes() + last.cursor.len()).sum();
         let parts = expirations.into_iter().map(|expiration| {
             Ok(WatchExpirationsResponse { expirations: vec![convert::expiration(expiration)?], ..Default::default() })
         });
-        let last = WatchExpirationsResponse { cursor: cursor.to_string(), ..Default::default() };
         Framed::of_parts(bytes, parts.chain([Ok(last)]))
     }))
 }

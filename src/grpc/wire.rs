@@ -144,7 +144,7 @@ impl Framed {
     fn finish(mut framed: Vec<u8>) -> Self {
         let length = (framed.len() - PREFIX_BYTES) as u32;
         framed[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
-        // The bound on replies counts their lengths.
+        // The bound on replies counts their lengths, so spare capacity would be memory that it does not see.
         framed.shrink_to_fit();
         Self(framed.into())
     }

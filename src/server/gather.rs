@@ -108,7 +108,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Gathering<S> {
             ready!(state.poll_flush(context))?;
         }
         let taken = bytes.len().min(GATHERED_BYTES - state.gathered.len());
-        // It grows at most twice, since each time copies it.
+        // It grows in large steps, since each one copies it.
         let length = state.gathered.len();
         state.gathered.reserve(if length + taken > FEW_BYTES { GATHERED_BYTES } else { FEW_BYTES } - length);
         state.gathered.extend_from_slice(&bytes[..taken]);

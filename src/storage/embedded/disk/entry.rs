@@ -82,7 +82,7 @@ impl Decoder {
     #[inline]
     pub fn advance(&mut self, bytes: &[u8]) -> Result<bool> {
         let Some((shared, suffix)) = self.step(bytes)? else { return Ok(false) };
-        // The entry states too little at the start of a block, and past 255.
+        // The keys may share more than is stored: that length is 0 at the start of a block, and at most 255.
         let (kept, replaced) = self.key.split_at(shared.min(self.key.len()));
         self.shared = kept.len() + if replaced.first() == suffix.first() { shared_length(replaced, suffix) } else { 0 };
         self.key.truncate(shared);

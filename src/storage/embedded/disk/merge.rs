@@ -30,9 +30,9 @@ impl<'a> Sources<'a> {
         for memtable in self.memtables {
             cursors.extend(Cursor::in_memtable(memtable, start)?);
         }
-        let order = (0..cursors.len()).map(|cursor| Place { cursor, shared: 0 }).collect();
+        let order = (0..cursors.len()).map(|cursor| Ranked { cursor, shared: 0 }).collect();
         let mut merge = Merge { order, cursors, duplicates: 0, passed_count: 0 };
-        (0..merge.order.len()).for_each(|rank| merge.sift(rank, Place { cursor: rank, shared: 0 }));
+        (0..merge.order.len()).for_each(|rank| merge.sift(rank, Ranked { cursor: rank, shared: 0 }));
         merge.count_duplicates();
         Ok(merge)
     }
@@ -91,14 +91,14 @@ pub struct Merge<'a> {
     /// Oldest first.
     cursors: Vec<Cursor<'a>>,
     /// The cursors that have an entry left. The last has the least key, and of equal keys the newest entry.
-    order: Vec<Place>,
+    order: Vec<Ranked>,
     /// How many cursors are at the least key.
     duplicates: usize,
     passed_count: usize,
 }
 
 #[derive(Clone, Copy)]
-struct Place {
+struct Ranked {
     cursor: usize,
     /// The length of the prefix that its key shares with the next lesser one. For the least key, that is the one
     /// that the merge has just passed.
@@ -153,7 +153,7 @@ impl<'a> Merge<'a> {
             let rank = self.order.len() - 1;
             let cursor = self.order[rank].cursor;
             if step(&mut self.cursors[cursor])? {
-                self.sift(rank, Place { cursor, shared: self.cursors[cursor].shared() });
+                self.sift(rank, Ranked { cursor, shared: self.cursors[cursor].shared() });
             } else {
                 self.order.pop();
             }
@@ -165,7 +165,7 @@ impl<'a> Merge<'a> {
     #[inline]
     fn count_duplicates(&mut self) {
         // A key that is no less than another, and is all prefix of it, is the same key.
-        let is_duplicate = |place: &&Place| place.shared == self.cursors[place.cursor].key().len();
+        let is_duplicate = |next: &&Ranked| next.shared == self.cursors[next.cursor].key().len();
         self.duplicates =
             self.order.split_last().map_or(0, |(_, others)| 1 + others.iter().rev().take_while(is_duplicate).count());
     }
@@ -176,7 +176,7 @@ impl<'a> Merge<'a> {
     /// Of two keys that are both after a third, the one that shares more with the third is the lesser. So the keys
     /// themselves are read only when they share as much.
     #[inline]
-    fn sift(&mut self, mut rank: usize, mut this: Place) {
+    fn sift(&mut self, mut rank: usize, mut this: Ranked) {
         while rank > 0 {
             let other = self.order[rank - 1];
             if this.shared > other.shared {
