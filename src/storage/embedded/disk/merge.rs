@@ -1,6 +1,6 @@
 //! Reads several sorted runs and memtables as one, and chooses which of them to merge.
 
-use std::{sync::Arc, thread};
+use std::sync::Arc;
 
 use super::{
     cache::Access,
@@ -10,6 +10,7 @@ use super::{
     lookup,
     sources::Sources,
     table::Table,
+    yielding::Yielder,
 };
 use crate::model::{Error, Result};
 
@@ -17,8 +18,6 @@ use crate::model::{Error, Result};
 const FAN_IN: usize = 4;
 /// A seek reads every source, so it is tried this seldom, in case it saves nothing.
 const LOOKUPS_PER_SEEK: usize = 64;
-/// About a quarter of a millisecond's worth.
-const ENTRIES_PER_YIELD: usize = 2048;
 
 impl<'a> Sources<'a> {
     pub fn merge(self, start: &[u8], access: Access) -> Result<Merge<'a>> {
@@ -31,7 +30,7 @@ impl<'a> Sources<'a> {
             cursors.extend(Cursor::in_memtable(memtable, start)?);
         }
         let order = (0..cursors.len()).map(|cursor| Ranked { cursor, shared: 0 }).collect();
-        let mut merge = Merge { order, cursors, duplicates: 0, passed_count: 0 };
+        let mut merge = Merge { order, cursors, duplicates: 0, yielder: Yielder::default() };
         (0..merge.order.len()).for_each(|rank| merge.sift(rank, Ranked { cursor: rank, shared: 0 }));
         merge.count_duplicates();
         Ok(merge)
@@ -94,7 +93,7 @@ pub struct Merge<'a> {
     order: Vec<Ranked>,
     /// How many cursors are at the least key.
     duplicates: usize,
-    passed_count: usize,
+    yielder: Yielder,
 }
 
 #[derive(Clone, Copy)]
@@ -121,14 +120,10 @@ impl<'a> Merge<'a> {
         self.move_on(Cursor::advance)
     }
 
-    /// For background work. A commit that waits for this core would otherwise do so for a whole time slice, of some
-    /// milliseconds.
+    /// For background work.
     #[inline]
     pub fn advance_yielding(&mut self) -> Result<()> {
-        self.passed_count += 1;
-        if self.passed_count.is_multiple_of(ENTRIES_PER_YIELD) {
-            thread::yield_now();
-        }
+        self.yielder.count_entry();
         self.advance()
     }
 

@@ -45,6 +45,7 @@ mod table_writer;
 mod tree;
 mod version;
 mod wal;
+mod yielding;
 
 /// What a migration needs to present an earlier format's files as a [`View`].
 pub mod parts {
