@@ -29,7 +29,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 async fn main() -> Result<()> {
     let options = Options::from_command_line();
     if let Some(address) = options.serve_ceiling {
-        return systems::ceiling::serve(address).await;
+        return systems::ceiling::serve(address, options.ceiling_files.as_deref()).await;
     }
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;

@@ -57,6 +57,9 @@ pub struct Options {
     /// Makes this process the ceiling's server.
     #[arg(long, hide = true)]
     pub serve_ceiling: Option<SocketAddr>,
+    /// Makes that the disk ceiling, on the files in this directory.
+    #[arg(long, hide = true)]
+    pub ceiling_files: Option<PathBuf>,
 }
 
 impl Options {
@@ -92,6 +95,8 @@ pub enum System {
     Lapsedb,
     /// A gRPC server that does nothing and returns one item
     Ceiling,
+    /// The same, but it reads each item from a file and syncs each write to a log
+    DiskCeiling,
     Valkey,
     Mongodb,
     Etcd,
@@ -108,6 +113,7 @@ impl fmt::Display for System {
         formatter.write_str(match self {
             Self::Lapsedb => "LapseDB",
             Self::Ceiling => "ceiling",
+            Self::DiskCeiling => "disk ceiling",
             Self::Valkey => "Valkey",
             Self::Mongodb => "MongoDB",
             Self::Etcd => "etcd",

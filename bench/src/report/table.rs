@@ -15,7 +15,7 @@ use crate::{
 
 const PEERS: [System; 4] = [System::Valkey, System::Mongodb, System::Etcd, System::Nats];
 /// What bounds LapseDB's reach, and a peer in only two rows. They share a column.
-const OTHERS: [System; 3] = [System::Ceiling, System::Postgres, System::CosmosdbServer];
+const OTHERS: [System; 4] = [System::Ceiling, System::DiskCeiling, System::Postgres, System::CosmosdbServer];
 
 pub fn render(report: &Report, options: &Options) -> String {
     let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -71,7 +71,7 @@ impl Line<'_> {
         if let Some(shortfall) = &cell.shortfall {
             text += &format!(" ({shortfall})");
         }
-        if matches!(system, System::Postgres | System::CosmosdbServer) {
+        if matches!(system, System::DiskCeiling | System::Postgres | System::CosmosdbServer) {
             text += &format!(" ({})", name(system));
         }
         Some(text)

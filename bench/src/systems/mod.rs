@@ -1,5 +1,6 @@
 //! The systems under test. Each module starts its servers, and takes them through their rows.
 
+mod bare_files;
 pub mod ceiling;
 mod cosmos;
 mod embedded;
@@ -65,7 +66,7 @@ pub async fn run(system: System, options: &Options, report: &mut Report) -> Resu
     bounded("the whole trial", limit, async {
         match system {
             System::Lapsedb => embedded::run(trial).await,
-            System::Ceiling => ceiling::run(trial).await,
+            System::Ceiling | System::DiskCeiling => ceiling::run(trial).await,
             System::Valkey => valkey::run(trial).await,
             System::Mongodb => mongodb::run(trial).await,
             System::Etcd => etcd::run(trial).await,
@@ -80,7 +81,9 @@ pub async fn run(system: System, options: &Options, report: &mut Report) -> Resu
 fn rows(system: System) -> &'static [Row] {
     match system {
         System::Lapsedb => Row::value_variants(),
-        System::Ceiling => &[Row::Upsert, Row::Get, Row::GetMany, Row::Stream, Row::Bulk, Row::HotKeys, Row::Touch],
+        System::Ceiling | System::DiskCeiling => {
+            &[Row::Upsert, Row::Get, Row::GetMany, Row::Stream, Row::Bulk, Row::HotKeys, Row::Touch]
+        }
         System::Valkey => &[
             Row::Lag,
             Row::Upsert,
@@ -102,7 +105,7 @@ fn rows(system: System) -> &'static [Row] {
 
 fn programs(system: System) -> &'static [&'static str] {
     match system {
-        System::Lapsedb | System::Ceiling => &[],
+        System::Lapsedb | System::Ceiling | System::DiskCeiling => &[],
         System::Valkey => &["valkey-server"],
         System::Mongodb => &["mongod"],
         System::Etcd => &["etcd"],

@@ -100,9 +100,9 @@ impl Trial<'_> {
         Ok(())
     }
 
-    /// The ceiling stores nothing, so it has nothing to read back.
+    /// The ceilings do not keep what is written, so they have nothing to read back.
     async fn record_writes(&mut self, store: &impl Store, metric: Metric, written: Written) -> Result<()> {
-        if self.system != System::Ceiling {
+        if !matches!(self.system, System::Ceiling | System::DiskCeiling) {
             written.read_back(store).await?;
         }
         self.record(metric, written.per_second);
