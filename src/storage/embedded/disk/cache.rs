@@ -11,10 +11,13 @@ use foldhash::fast::RandomState;
 
 use super::file_system::ReadMode;
 
-/// Pinned pages and cached blocks share this.
-const TOTAL_MIB: u64 = 160;
+/// Pinned pages and cached blocks share this. As blocks of one size replace those of another, the allocator can hold
+/// more than twice as much.
+const TOTAL_MIB: u64 = 128;
 const PINNED_MIB: u64 = 96;
 const TYPICAL_BLOCK_BYTES: u64 = 2048;
+/// About what the cache and the allocator spend on a block, beside its bytes.
+const BLOCK_OVERHEAD_BYTES: u64 = 256;
 
 /// A table's number, and the offset of a block or a page in it.
 pub type BlockId = (u64, u64);
@@ -30,7 +33,7 @@ struct BlockWeight;
 
 impl quick_cache::Weighter<BlockId, Bytes> for BlockWeight {
     fn weight(&self, _: &BlockId, block: &Bytes) -> u64 {
-        block.len() as u64
+        block.len() as u64 + BLOCK_OVERHEAD_BYTES
     }
 }
 
@@ -49,7 +52,7 @@ impl Access {
 impl Cache {
     pub fn new(mib: u64) -> Self {
         let (block_count, capacity) =
-            ((TOTAL_MIB * mib / TYPICAL_BLOCK_BYTES) as usize, (TOTAL_MIB - PINNED_MIB) * mib);
+            ((TOTAL_MIB * mib / (TYPICAL_BLOCK_BYTES + BLOCK_OVERHEAD_BYTES)) as usize, (TOTAL_MIB - PINNED_MIB) * mib);
         let (hasher, lifecycle) = Default::default();
         let blocks = quick_cache::sync::Cache::with(block_count, capacity, BlockWeight, hasher, lifecycle);
         Self { blocks, pinned_bytes: AtomicU64::new(0), mib }

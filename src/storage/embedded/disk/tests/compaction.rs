@@ -32,7 +32,7 @@ fn long_keys_take_little_memory() {
     }
     flush(&store);
 
-    // Reopened with a cache of 640 KiB, which is far less than the indexes take.
+    // Reopened with a cache of 512 KiB, which is far less than the indexes take.
     let Store { disk, fake, clock } = store;
     drop(disk);
     let store = Store::open(fake, clock, 4 * KIB);
@@ -42,7 +42,7 @@ fn long_keys_take_little_memory() {
         assert_eq!(store.view().get(&key(2 * number + 1)).unwrap(), None);
     }
     store.tend().unwrap();
-    assert!(store.tree.cache.bytes() <= 640 * KIB, "{}", store.tree.cache.bytes());
+    assert!(store.tree.cache.bytes() <= 512 * KIB, "{}", store.tree.cache.bytes());
     assert!(footer_bytes(&store) < 5 * KEY_COUNT as usize, "{}", footer_bytes(&store));
 }
 
@@ -54,9 +54,9 @@ fn pages_that_do_not_fit_in_the_cache_are_read_again_and_pins_end_with_their_tab
     }
     flush(&store);
     let filter_bytes: usize = store.tree.version().tables().map(|table| table.footer.filter_bytes).sum();
-    assert!(filter_bytes > 160 * 128);
+    assert!(filter_bytes > 128 * 128);
     assert!((0..20_000).all(|number| store.view().get(&numbered(1, number)).unwrap().is_some()));
-    assert!(store.tree.cache.bytes() <= 160 * 128 && !store.tree.cache.try_pin(4 * KIB));
+    assert!(store.tree.cache.bytes() <= 128 * 128 && !store.tree.cache.try_pin(4 * KIB));
 
     for first in (0..20_000).step_by(200) {
         store.write((first..first + 200).map(|number| remove(numbered(1, number))).collect());
