@@ -7,8 +7,17 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    cache::Access, entry::Entry, file_system::ReadMode, merge::Older, output::Output, run::Run, segment,
-    sources::Sources, state::State, table::Table, tree::Tree, version::Version,
+    cache::Access,
+    entry::Entry,
+    merge::Older,
+    output::Output,
+    run::Run,
+    segment::{self, SequentialReader},
+    sources::Sources,
+    state::State,
+    table::Table,
+    tree::Tree,
+    version::Version,
 };
 use crate::model::{Error, Result};
 
@@ -20,6 +29,7 @@ pub struct Compaction<'a> {
     output: u64,
     /// The starts of the segments whose values it relocates to new value files.
     victims: BTreeSet<u64>,
+    values: SequentialReader,
     /// Why a victim could not be read. That segment keeps its values, and the compaction goes on.
     pub read_error: Option<Error>,
 }
@@ -53,7 +63,7 @@ impl<'a> Compaction<'a> {
     fn claim(tree: &'a Tree, state: &mut State, inputs: Vec<u64>) -> Self {
         let output = tree.next_number();
         state.busy_runs.extend(inputs.iter().chain([&output]));
-        Self { tree, inputs, output, victims: BTreeSet::new(), read_error: None }
+        Self { tree, inputs, output, victims: BTreeSet::new(), values: SequentialReader::default(), read_error: None }
     }
 
     /// Returns whether there is more to do. The store is whole after each step, so the rest may be left undone.
@@ -104,8 +114,8 @@ impl<'a> Compaction<'a> {
             && let segment = segment::locate(&version.segments, pointer.address)?
             && self.victims.contains(&segment.start)
         {
-            match segment.read(pointer, ReadMode::Blocking) {
-                Ok(value) => return output.push_relocated(entry, pointer, &value),
+            match self.values.read(segment, pointer) {
+                Ok(value) => return output.push_relocated(entry, pointer, value),
                 Err(error) => {
                     self.victims.remove(&segment.start);
                     self.read_error = Some(error);

@@ -1,9 +1,6 @@
 //! The new files of a flush, or of one step of a compaction: tables, and a value file for relocated values.
 
-use std::{
-    mem,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{
     entry::{Entry, Pointer},
@@ -158,8 +155,10 @@ impl<'a> Output<'a> {
     }
 
     fn write_values(&mut self) -> Result<()> {
-        let values = mem::take(&mut self.values);
-        self.value_file.iter().try_for_each(|segment| self.tree.folder.append(&segment.file, &values))
+        let outcome =
+            self.value_file.iter().try_for_each(|segment| self.tree.folder.append(&segment.file, &self.values));
+        self.values.clear();
+        outcome
     }
 
     fn create(&mut self, name: Name) -> Result<Arc<DataFile>> {

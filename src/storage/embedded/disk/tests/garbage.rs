@@ -55,6 +55,36 @@ fn a_collection_needs_little_spare_disk() {
 }
 
 #[test]
+fn neighbouring_values_are_relocated_with_few_reads() {
+    let store = Store::new(1 << 20);
+    store.write((0..2000).map(|number| set(numbered(1, number), number.to_be_bytes().repeat(100))).collect());
+    store.write((0..2000).step_by(2).map(|number| remove(numbered(1, number))).collect());
+    let expected = store.contents();
+    store.fake.machine().planned = Some((Fault::Stop, Calls::Reads, 100));
+    erase(&store).unwrap();
+    store.fake.machine().planned = None;
+    assert!(store.statistics().unwrap().relocation_bytes == 400_000 && store.contents() == expected);
+}
+
+#[test]
+fn reading_ahead_is_not_misled_by_padding_whether_or_not_it_was_written() {
+    for room in [u64::MAX, 100 * KIB] {
+        let store = Store::new(1 << 20);
+        for first in [0, 50] {
+            let mut machine = store.fake.machine();
+            machine.capacity = machine.used_bytes().saturating_add(room);
+            drop(machine);
+            store.commit((first..first + 50).map(|number| set([1, number], [number + 1; 400])).collect()).unwrap();
+            store.fake.machine().capacity = u64::MAX;
+            store.tree.rotate_wal().unwrap();
+        }
+        let expected = store.contents();
+        erase(&store).unwrap();
+        assert!(store.contents() == expected);
+    }
+}
+
+#[test]
 fn a_collection_that_fails_is_tried_again() {
     let store = sparse_store();
     store.set_live_bytes(30 * KIB);
