@@ -42,16 +42,16 @@ impl Threads {
                 }
             })?;
         }
-        threads.add(actor, "lapsedb-tend", |actor| repeat(actor, TEND_INTERVAL, tend))?;
-        threads.add(actor, "lapsedb-reclaim", |actor| repeat(actor, RECLAIM_INTERVAL, reclaim))?;
+        threads.add(actor, "lapsedb-tend", |actor| repeat(actor, || tend(actor)))?;
+        threads.add(actor, "lapsedb-reclaim", |actor| repeat(actor, || reclaim(actor)))?;
         if traits.shared {
             threads.add(actor, "lapsedb-signals", |actor| {
                 let mut relay = Relay::default();
-                while !actor.mailbox.is_closed() {
+                repeat(actor, || {
                     // A failure is reported by `tend`, and the next success relays all that was missed.
                     let _ = relay.poll(&*actor.storage, &actor.locals);
-                    thread::park_timeout(relay.interval());
-                }
+                    relay.interval()
+                })
             })?;
         }
         Ok(threads)
@@ -91,14 +91,14 @@ impl Threads {
     }
 }
 
-fn repeat(actor: &Actor, interval: Duration, work: fn(&Actor)) {
+/// `work` returns how long to rest after it.
+fn repeat(actor: &Actor, mut work: impl FnMut() -> Duration) {
     while !actor.mailbox.is_closed() {
-        work(actor);
-        thread::park_timeout(interval);
+        thread::park_timeout(work());
     }
 }
 
-fn tend(actor: &Actor) {
+fn tend(actor: &Actor) -> Duration {
     let outcome = actor.storage.tend().and_then(|()| take_over(actor));
     let (found, error) = match (outcome, actor.storage.partial_outage()) {
         (Err(error), _) => (Health::Failing, Some(error)),
@@ -121,6 +121,7 @@ fn tend(actor: &Actor) {
     if matches!(*actor.health.borrow(), Health::Failing | Health::Degraded) {
         actor.time.restart();
     }
+    TEND_INTERVAL
 }
 
 fn take_over(actor: &Actor) -> Result<()> {
@@ -139,11 +140,12 @@ fn take_over(actor: &Actor) -> Result<()> {
     Ok(())
 }
 
-fn reclaim(actor: &Actor) {
+fn reclaim(actor: &Actor) -> Duration {
     if *actor.health.borrow() == Health::Serving
         && let Err(error) = actor.storage.reclaim()
         && !actor.mailbox.is_closed()
     {
         tracing::error!(%error, "space could not be given back");
     }
+    RECLAIM_INTERVAL
 }
