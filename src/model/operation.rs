@@ -68,6 +68,11 @@ impl Operation {
         }
     }
 
+    /// If not, it asks for no work on the stored body, which may be large.
+    pub fn may_read_body(&self) -> bool {
+        self.shows_stored_body() || matches!(self.action, Action::Touch(_, Some(_))) || self.condition.is_some()
+    }
+
     /// Whether it needs the body of the stored item with this header.
     pub fn reads_body(&self, stored: &Header) -> bool {
         self.shows_stored_body()

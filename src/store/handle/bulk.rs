@@ -2,7 +2,7 @@
 
 use super::store::{Store, wrong_answer};
 use crate::{
-    model::{Action, Name, Operation, Outcome, Result, Schema},
+    model::{Name, Operation, Outcome, Result, Schema},
     store::command::{Answer, Command, Pending, Request},
 };
 
@@ -70,8 +70,8 @@ impl PendingWrites {
 /// then end between the two, so that the item is stored and gets its expiration.
 fn can_join(group: &[Operation], operation: &Operation) -> bool {
     group.len() < COMMAND_WRITES
-        && is_quick(operation)
-        && group.first().is_some_and(is_quick)
+        && !operation.may_read_body()
+        && group.first().is_some_and(|first| !first.may_read_body())
         && group.iter().chain([operation]).map(Operation::bytes).sum::<usize>() <= COMMAND_BYTES
         && group.iter().all(|other| !is_same(other.key().as_bytes(), operation.key().as_bytes()))
 }
@@ -79,11 +79,4 @@ fn can_join(group: &[Operation], operation: &Operation) -> bool {
 /// Keys mostly differ in their last byte, which is quicker to compare than the whole.
 fn is_same(one: &[u8], other: &[u8]) -> bool {
     one.last() == other.last() && one == other
-}
-
-/// Whether it asks for no work on the stored body, which may be large.
-fn is_quick(operation: &Operation) -> bool {
-    operation.condition.is_none()
-        && !operation.shows_stored_body()
-        && !matches!(operation.action, Action::Touch(_, Some(_)))
 }

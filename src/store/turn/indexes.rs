@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use super::{KEY_COST, Turn, slot::Slot};
+use super::{Turn, share::KEY_COST, slot::Slot};
 use crate::{
     model::{
         Body, Error, Header, IndexDefinition, IndexState, ItemKey, Name, Pass, Reason, Result, SecondaryIndex, Shard,

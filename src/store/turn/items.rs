@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Turn, slot::Slot};
+use super::{Turn, share::Keys, slot::Slot};
 use crate::{
     model::{
         Action, Body, Document, Error, Header, ItemKey, Operation, Outcome, PartitionKey, Predicate, Reason,
@@ -23,9 +23,9 @@ const ENVELOPE_BYTES: usize = 300;
 
 impl Turn<'_> {
     /// Fetches what the operations will need in two reads, and not in two for each.
-    pub(super) fn load_items<'o>(&mut self, operations: impl Iterator<Item = &'o Operation> + Clone) -> Result<()> {
-        let keys = operations.clone().map(Operation::key).filter(|key| !self.items.contains_key(*key));
-        let keys: Vec<ItemKey> = keys.cloned().collect();
+    pub(super) fn load_items<'o>(&mut self, keys: Keys, operations: impl Iterator<Item = &'o Operation>) -> Result<()> {
+        let mut keys: Vec<ItemKey> = keys.into_iter().cloned().collect();
+        keys.retain(|key| !self.items.contains_key(key));
         if keys.is_empty() {
             return Ok(());
         }
@@ -358,7 +358,8 @@ impl Turn<'_> {
 
     /// The header of the item whose body the operation will read.
     fn body_read_by(&self, operation: &Operation) -> Option<&Header> {
-        self.items.get(operation.key())?.present.as_ref().filter(|header| operation.reads_body(header))
+        let slot = operation.may_read_body().then(|| self.items.get(operation.key()))??;
+        slot.present.as_ref().filter(|header| operation.reads_body(header))
     }
 
     fn body(&mut self, header: &Header) -> Result<Body> {

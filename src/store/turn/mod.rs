@@ -13,6 +13,7 @@ mod leases;
 mod log;
 mod postdating;
 mod purge;
+mod share;
 mod slot;
 mod subscriptions;
 
@@ -25,6 +26,7 @@ use std::{
 use foldhash::{HashMap, fast::RandomState};
 use indexmap::IndexMap;
 
+pub use self::share::Share;
 use self::slot::Slot;
 use super::{
     command::{Answer, Command, Request},
@@ -33,36 +35,9 @@ use super::{
 };
 use crate::{
     clock::Clock,
-    model::{Error, Event, ItemKey, Operation, Probation, Reason, RequestUnits, Result, Sequence, Shard, Timestamp},
-    storage::{Changes, Effect, FeedChanges, Lane, LeaseChange, Snapshot},
+    model::{Error, Event, ItemKey, Probation, Reason, RequestUnits, Result, Sequence, Shard, Timestamp},
+    storage::{Changes, Effect, FeedChanges, LeaseChange, Snapshot},
 };
-
-/// A byte of a key costs this many of a body, since storage holds it several times, and hashes and sorts it.
-const KEY_COST: usize = 8;
-
-/// How much a turn may do.
-#[derive(Clone, Copy)]
-pub struct Share {
-    pub commands: usize,
-    /// Of commands; see [`Request::weight`].
-    pub weight: usize,
-    /// Items to purge, and likewise events to trim, drop or delete.
-    pub purge: usize,
-    /// Of bodies read, written and scanned by patches.
-    pub bytes: usize,
-    pub lane: Lane,
-}
-
-impl Share {
-    pub fn divided(self, parts: usize) -> Self {
-        Self {
-            weight: self.weight.div_ceil(parts),
-            purge: self.purge.div_ceil(parts),
-            bytes: self.bytes.div_ceil(parts),
-            ..self
-        }
-    }
-}
 
 /// What the actor gives each turn.
 #[derive(Clone, Copy)]
@@ -155,8 +130,9 @@ impl<'a> Turn<'a> {
 
     fn run(&mut self, commands: &VecDeque<Command>) -> Result<Vec<Result<Answer>>> {
         self.before_commands()?;
-        let commands = commands.iter().take(self.command_count(commands));
-        self.load_items(commands.clone().flat_map(|command| command.request.operations()))?;
+        let (count, keys) = self.share.choose(commands, &self.shard);
+        let commands = commands.iter().take(count);
+        self.load_items(keys, commands.clone().flat_map(|command| command.request.operations()))?;
         let mut answers = Vec::with_capacity(commands.len());
         for command in commands {
             if self.meets_unstored_expiry(command.request.operations()) {
@@ -195,19 +171,6 @@ impl<'a> Turn<'a> {
     /// For a turn that will not be committed.
     fn abandon(&self) {
         self.local.unbill(self.billed);
-    }
-
-    /// How many commands fit the share: at least one, unless that is an admin's change to several shards.
-    fn command_count(&self, commands: &VecDeque<Command>) -> usize {
-        let (mut weight, mut bytes) = (0, 0);
-        let fits = |command: &&Command| {
-            weight += command.request.weight();
-            let cost = |operation: &Operation| operation.bytes() + KEY_COST * operation.key().as_bytes().len();
-            bytes += command.request.operations().iter().map(cost).sum::<usize>();
-            !command.request.needs_own_turn() && weight <= self.share.weight && bytes <= self.share.bytes
-        };
-        let least = commands.front().is_some_and(|command| command.request.rendezvous().is_none());
-        commands.iter().take(self.share.commands).take_while(fits).count().max(least.into())
     }
 
     fn obey(&mut self, command: &Command) -> Result<Answer> {
