@@ -1,7 +1,8 @@
-//! The disk ceiling's storage: the reads and syncs that a durable store on a disk cannot avoid, and nothing else.
+//! The disk ceiling's storage: one read for each item and one sync for each group of writes, and nothing else.
 //!
 //! It has no index and no checksums, parses no JSON and collects no garbage. A read goes straight to its item's place in
-//! one file. A write goes to a log, which is never read.
+//! one file. A write goes to a log, which is never read. A store that kept its items in memory, or mapped the file, could
+//! read faster.
 
 use std::{
     fs::File,

@@ -1,7 +1,7 @@
 //! A gRPC server that does nothing: the most that any server behind this API could reach. It has LapseDB's
 //! allocator, and starts its calls and gathers its replies with LapseDB's own code.
 //!
-//! The disk ceiling is the same server on [`BareFiles`]: the most that one could reach which keeps its items on a disk.
+//! The disk ceiling is the same server on [`BareFiles`]: what is left of that once it reads and syncs files.
 //!
 //! It is this program run a second time, and LapseDB's client drives it.
 
