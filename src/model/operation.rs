@@ -68,7 +68,7 @@ impl Operation {
         }
     }
 
-    /// If not, it asks for no work on the stored body, which may be large.
+    /// Whether it can ask for work on the stored body, which may be large. An index may need the body in any case.
     pub fn may_read_body(&self) -> bool {
         self.shows_stored_body() || matches!(self.action, Action::Touch(_, Some(_))) || self.condition.is_some()
     }

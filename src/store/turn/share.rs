@@ -14,7 +14,7 @@ use crate::{
 /// A byte of a key costs this many of a body, since storage holds it several times, and hashes and sorts it.
 pub const KEY_COST: usize = 8;
 /// This many further operations on a turn's items weigh as much as one on another item. They need no lookup, and only
-/// an item's last version is stored.
+/// an item's last version is stored. Those that work on the body, such as patches, keep their whole weight.
 const REPEATS_PER_WEIGHT: usize = 4;
 
 /// The distinct keys that some commands name, in the order in which they first do.
@@ -55,7 +55,10 @@ impl Share {
             let fits = !request.needs_own_turn() && weight - discount <= self.weight && bytes <= self.bytes;
             if fits || count == 0 && request.rendezvous().is_none() {
                 count += 1;
-                repeats += request.operations().iter().filter(|operation| !keys.insert(operation.key())).count();
+                for operation in request.operations() {
+                    let is_first = keys.insert(operation.key());
+                    repeats += usize::from(!is_first && !operation.may_read_body());
+                }
             }
             if !fits {
                 break;
@@ -73,26 +76,27 @@ mod tests {
         store::command::Request,
     };
 
-    /// Of 1,000 touches that go round this many items, how many are chosen, and how many items they name.
-    fn choose(item_count: usize, weight: usize, feed: ChangeFeed) -> (usize, usize) {
+    /// Of 1,000 operations that go round this many items, how many are chosen, and how many items they name.
+    fn choose(action: fn(Address) -> Action, item_count: usize, weight: usize, feed: ChangeFeed) -> (usize, usize) {
         let others = SettingsUpdate { change_feed: Some(feed), ..Default::default() };
         let name = Name::new("container", "carts").unwrap().shard(0);
         let shard = Shard::new(name, &NewContainer { others, ..Default::default() }, 1, Timestamp(0));
-        let touch = |number: usize| {
+        let command = |number: usize| {
             let address = Address::new(&(number % item_count).to_string(), None).unwrap();
-            Command::new(Request::Write(Action::Touch(address, None).into()), Default::default()).0
+            Command::new(Request::Write(action(address).into()), Default::default()).0
         };
         let share = Share { commands: usize::MAX, weight, purge: 0, bytes: usize::MAX, lane: Lane::Fast };
-        let commands = (0..1000).map(touch).collect();
+        let commands = (0..1000).map(command).collect();
         let (count, keys) = share.choose(&commands, &shard);
         (count, keys.len())
     }
 
     #[test]
-    fn repeats_weigh_a_quarter_unless_every_version_is_kept() {
-        assert_eq!(choose(1000, 100, ChangeFeed::Off), (100, 100));
-        assert_eq!(choose(20, 100, ChangeFeed::Off), (20 + 4 * 80, 20));
-        assert_eq!(choose(20, 100, ChangeFeed::AllVersions), (100, 20));
-        assert_eq!(choose(20, 0, ChangeFeed::Off), (1, 1));
+    fn repeats_weigh_a_quarter_unless_they_read_the_body_or_every_version_is_kept() {
+        assert_eq!(choose(Action::Delete, 1000, 100, ChangeFeed::Off), (100, 100));
+        assert_eq!(choose(Action::Delete, 20, 100, ChangeFeed::Off), (20 + 4 * 80, 20));
+        assert_eq!(choose(Action::Delete, 20, 100, ChangeFeed::AllVersions), (100, 20));
+        assert_eq!(choose(Action::Get, 20, 100, ChangeFeed::Off), (100, 20));
+        assert_eq!(choose(Action::Delete, 20, 0, ChangeFeed::Off), (1, 1));
     }
 }

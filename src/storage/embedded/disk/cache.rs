@@ -12,7 +12,7 @@ use foldhash::fast::RandomState;
 use super::file_system::ReadMode;
 
 /// Pinned pages and cached blocks share this. As blocks of one size replace those of another, the allocator can hold
-/// more than twice as much.
+/// more than twice this much memory for them.
 const TOTAL_MIB: u64 = 128;
 const PINNED_MIB: u64 = 96;
 const TYPICAL_BLOCK_BYTES: u64 = 2048;

@@ -41,7 +41,7 @@ impl Segment {
 #[derive(Default)]
 pub struct SequentialReader {
     buffer: Vec<u8>,
-    /// The start of the buffer's segment. Its padding has the addresses of the next one's values.
+    /// Names the buffer's segment. An address does not, since a WAL segment's padding overlaps the next one's addresses.
     segment_start: u64,
     /// The addresses of the buffer's first byte, and of the byte after the last value.
     start: u64,
