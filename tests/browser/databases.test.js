@@ -86,6 +86,8 @@ test("any full name survives links, a reload and the finder", async (context) =>
     await becomes(title(page), [container]);
 
     await follow(page, "Overview");
+    // The new view takes the focus when it appears, which must be before the typing.
+    await becomes(title(page), ["Containers"]);
     await page.getByLabel("Open a container by name").fill(container);
     await page.keyboard.press("Enter");
     await sees(items(page), "a");
