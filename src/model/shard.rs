@@ -124,7 +124,12 @@ impl Shard {
 
     /// Whether a write gives its item an entry in the feed.
     pub fn keeps_feed(&self) -> bool {
-        self.settings.change_feed != ChangeFeed::Off || self.state.feed.log.is_some()
+        self.settings.change_feed != ChangeFeed::Off || self.is_logging()
+    }
+
+    /// Whether the change feed has a log, which takes every version of every item.
+    pub fn is_logging(&self) -> bool {
+        self.state.feed.log.is_some()
     }
 
     pub fn may_have_feed_entries(&self) -> bool {

@@ -97,7 +97,7 @@ impl Changes {
 
     /// Whether the body of an item that is overwritten or deleted must stay, for the change feed's log.
     pub fn keeps_ended_bodies(&self) -> bool {
-        self.shard.state.feed.log.is_some()
+        self.shard.is_logging()
     }
 
     /// The stored items whose bodies stay so.

@@ -53,7 +53,7 @@ impl Turn<'_> {
         if !self.shard.may_have_feed_entries() {
             return;
         }
-        let (is_write, is_logged) = (matches!(cause, Cause::Create | Cause::Replace), self.is_logging());
+        let (is_write, is_logged) = (matches!(cause, Cause::Create | Cause::Replace), self.shard.is_logging());
         if !is_logged {
             self.feed.removed.extend(ended.map(|ended| ended.revision));
         }
@@ -81,13 +81,9 @@ impl Turn<'_> {
         }
     }
 
-    pub(super) fn is_logging(&self) -> bool {
-        self.shard.state.feed.log.is_some()
-    }
-
     /// Call it before an item's body is replaced or deleted. One that this turn wrote would never reach storage.
     pub(super) fn keep_unstored_body(&mut self, key: &ItemKey) {
-        if self.is_logging()
+        if self.shard.is_logging()
             && let Some(slot) = self.items.get(key)
             && let (Some(present), Some(body)) = (&slot.present, &slot.body)
             && present.body_revision > self.stored.state.last_revision

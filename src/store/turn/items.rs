@@ -24,8 +24,7 @@ const ENVELOPE_BYTES: usize = 300;
 impl Turn<'_> {
     /// Fetches what the operations will need in two reads, and not in two for each.
     pub(super) fn load_items<'o>(&mut self, keys: Keys, operations: impl Iterator<Item = &'o Operation>) -> Result<()> {
-        let mut keys: Vec<ItemKey> = keys.into_iter().cloned().collect();
-        keys.retain(|key| !self.items.contains_key(key));
+        let keys: Vec<ItemKey> = keys.into_iter().filter(|key| !self.items.contains_key(*key)).cloned().collect();
         if keys.is_empty() {
             return Ok(());
         }
@@ -306,7 +305,7 @@ impl Turn<'_> {
             return Err(Error::disk_full());
         }
         // In the feed's log, the expiry of the item that was in its place comes first, and takes a number.
-        let follows_expiry = self.is_logging() && live.is_none() && self.slot(&document.key).present.is_some();
+        let follows_expiry = self.shard.is_logging() && live.is_none() && self.slot(&document.key).present.is_some();
         let revision = self.shard.state.last_revision + 1 + u64::from(follows_expiry);
         let mut header = document.header(revision, options.update_time.unwrap_or(self.now));
         if let Some(live) = live.filter(|_| options.keep_deadline) {
@@ -358,8 +357,11 @@ impl Turn<'_> {
 
     /// The header of the item whose body the operation will read.
     fn body_read_by(&self, operation: &Operation) -> Option<&Header> {
-        let slot = operation.may_read_body().then(|| self.items.get(operation.key()))??;
-        slot.present.as_ref().filter(|header| operation.reads_body(header))
+        // Most do not, and are spared the search for their item.
+        if !operation.may_read_body() {
+            return None;
+        }
+        self.items.get(operation.key())?.present.as_ref().filter(|header| operation.reads_body(header))
     }
 
     fn body(&mut self, header: &Header) -> Result<Body> {

@@ -45,7 +45,7 @@ impl Share {
     /// How many commands fit, and their keys. That is at least one, unless it is an admin's change to several shards.
     pub(super) fn choose<'a>(&self, commands: &'a VecDeque<Command>, shard: &Shard) -> (usize, Keys<'a>) {
         // A log of changes stores every version, and an index evaluates each.
-        let are_repeats_light = shard.state.feed.log.is_none() && shard.settings.maintained_indexes().next().is_none();
+        let are_repeats_light = !shard.is_logging() && shard.settings.maintained_indexes().next().is_none();
         let (mut count, mut keys, mut weight, mut bytes, mut repeats) = (0, Keys::default(), 0, 0, 0);
         for Command { request, .. } in commands.iter().take(self.commands.max(1)) {
             let cost = |operation: &Operation| operation.bytes() + KEY_COST * operation.key().as_bytes().len();

@@ -155,10 +155,11 @@ impl<'a> Output<'a> {
     }
 
     fn write_values(&mut self) -> Result<()> {
-        let outcome =
-            self.value_file.iter().try_for_each(|segment| self.tree.folder.append(&segment.file, &self.values));
-        self.values.clear();
-        outcome
+        if let Some(segment) = &self.value_file {
+            self.tree.folder.append(&segment.file, &self.values)?;
+            self.values.clear();
+        }
+        Ok(())
     }
 
     fn create(&mut self, name: Name) -> Result<Arc<DataFile>> {
