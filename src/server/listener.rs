@@ -9,7 +9,7 @@ use hyper_util::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     sync::Semaphore,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -21,6 +21,7 @@ use crate::{
     service::{Connection, Service},
 };
 
+pub const CONNECTIONS: u32 = 10_000;
 /// How long a new connection has for its handshake, and a client to answer a ping.
 const PATIENCE: Duration = Duration::from_secs(20);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
@@ -61,11 +62,18 @@ pub trait Handler: Clone + Send + Sync + 'static {
     ) -> impl Future<Output = http::Response<Body>> + Send;
 }
 
-pub async fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
-    let bound = TcpListener::bind(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
-    let (address, listener) =
-        bound.map_err(|error| Error::new(Reason::CannotListen, format!("cannot listen on {address}: {error}")))?;
-    Ok((listener, address))
+pub fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // Without this, a restart would wait for the last run's connections to time out.
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        // All clients reconnect at once after a restart, and one that finds this queue full waits a second or is reset.
+        // The kernel lowers the number to its own limit.
+        let listener = socket.listen(CONNECTIONS)?;
+        listener.local_addr().map(|address| (listener, address))
+    };
+    listen().map_err(|error| Error::new(Reason::CannotListen, format!("cannot listen on {address}: {error}")))
 }
 
 impl Shared {
@@ -151,6 +159,20 @@ impl Shared {
             .unwrap_or_else(|error| Err(error.into()))
         {
             tracing::debug!(%error, "a connection ended");
+        }
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_burst_of_connections_waits_to_be_accepted() {
+        let (_listener, address) = bind(([127, 0, 0, 1], 0).into()).unwrap();
+        for number in 0..1000 {
+            let connection = std::net::TcpStream::connect_timeout(&address, Duration::from_secs(5));
+            assert!(connection.is_ok(), "connection {number} found no room; is net.core.somaxconn under 1,000?");
         }
     }
 }

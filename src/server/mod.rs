@@ -29,7 +29,6 @@ use crate::{
     store::{Health, Store},
 };
 
-const CONNECTIONS: u64 = 10_000;
 /// How long clients have to take their last replies and leave.
 const FAREWELL: Duration = Duration::from_secs(2);
 const LONGEST_CLOSE: Duration = Duration::from_secs(2);
@@ -61,12 +60,9 @@ impl Server {
             .clone()
             .map_or_else(Keys::published, |path| reloader.tokens(path).and_then(Keys::listed))?;
         let tls = config.tls.clone().map(|files| reloader.tls(files)).transpose()?;
-        let bind = async |address: Option<SocketAddr>| match address {
-            Some(address) => listener::bind(address).await.map(Some),
-            None => Ok(None),
-        };
-        let (main, address) = listener::bind(config.listen).await?;
-        let (admin, admin_address) = bind(config.admin_listen).await?.unzip();
+        let bind = |address: Option<SocketAddr>| address.map(listener::bind).transpose();
+        let (main, address) = listener::bind(config.listen)?;
+        let (admin, admin_address) = bind(config.admin_listen)?.unzip();
         // Opened first so that a second server on the same directory is told that, not of the default port.
         let (backend, clock, accept_clock) = (config.backend.clone(), config.clock.clone(), config.accept_clock);
         let (erase_within, connections) = (config.erase_within, config.postgres_connections);
@@ -92,8 +88,8 @@ impl Server {
             Self { store, shared, reloader, address, admin_address, http_address: None, cosmos_address: None };
         let shared = &server.shared;
         let (http, cosmos);
-        (cosmos, server.cosmos_address) = bind(config.cosmos_listen).await?.unzip();
-        (http, server.http_address) = bind(config.http_listen).await?.unzip();
+        (cosmos, server.cosmos_address) = bind(config.cosmos_listen)?.unzip();
+        (http, server.http_address) = bind(config.http_listen)?.unzip();
         let listeners =
             [Some(address), admin_address, server.http_address, server.cosmos_address].into_iter().flatten().collect();
         let pusher = service.pusher(Guard::new(push_allow, listeners))?;
@@ -203,7 +199,7 @@ impl Handler for axum::Router {
 fn connection_limit(others: usize) -> usize {
     const RESERVED: u64 = 1200;
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    descriptors.saturating_sub(RESERVED + others as u64).max(descriptors / 4).min(CONNECTIONS) as usize
+    descriptors.saturating_sub(RESERVED + others as u64).max(descriptors / 4).min(listener::CONNECTIONS.into()) as usize
 }
 
 #[cfg(test)]
