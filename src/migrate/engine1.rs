@@ -5,7 +5,6 @@
 
 use std::{path::Path, sync::Arc};
 
-use bytes::Bytes;
 use serde::Deserialize;
 
 use crate::{
@@ -73,13 +72,13 @@ fn open_run(folder: &Folder, run: &StoredRun, cache: &Arc<Cache>) -> Result<Run>
     for (extent, start, end) in blocks {
         index.push(separators.get(start..end).ok_or_else(|| Error::damaged("an index is malformed"))?, extent);
     }
-    let filter: Bytes = read_extent(&file, run.filter, ReadMode::Blocking)?;
+    let filter = read_extent(&file, run.filter, ReadMode::Blocking)?;
     let footer = Footer {
         last_key: vec![u8::MAX],
         entry_count,
-        index: vec![Page::resident(index.finish())],
+        index: vec![Page::resident(&index.finish())],
         leaf_count: 1,
-        filter: filter.chunks(FILTER_PAGE_BYTES).map(|page| Page::resident(filter.slice_ref(page))).collect(),
+        filter: filter.chunks(FILTER_PAGE_BYTES).map(Page::resident).collect(),
         filter_bytes: filter.len(),
         ..Footer::default()
     };

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use prost::{
     Message,
     encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint},
@@ -13,8 +14,8 @@ use crate::model::{Error, Event, Header, ItemKey, Lease, Result, Timestamp, Ttl}
 #[derive(Clone, PartialEq, Message)]
 pub struct HeaderRecord {
     /// Left out where the record is stored under this key.
-    #[prost(bytes, tag = 1)]
-    key: Vec<u8>,
+    #[prost(bytes = "bytes", tag = 1)]
+    key: Bytes,
     #[prost(uint64, tag = 2)]
     revision: u64,
     #[prost(int64, tag = 3)]
@@ -50,7 +51,7 @@ impl HeaderRecord {
         record
     }
 
-    /// Decodes a record that has its key. prost would copy that twice, which is a tenth of the cost of a scan.
+    /// Decodes a record that has its key. prost would allocate for that, which a scan can do without.
     pub fn read(mut record: &[u8]) -> Result<Header> {
         let is_key = decode_key(&mut record).is_ok_and(|field| field == (Self::KEY_TAG, WireType::LengthDelimited));
         let length = decode_varint(&mut record).ok().filter(|_| is_key);
@@ -61,7 +62,7 @@ impl HeaderRecord {
 
     pub fn without_key(header: &Header) -> Self {
         Self {
-            key: Vec::new(),
+            key: Bytes::new(),
             revision: header.revision,
             update_time: header.update_time.0,
             ttl: header.ttl.map_or(0, Ttl::seconds),
@@ -90,7 +91,7 @@ impl HeaderRecord {
 
 impl From<&Header> for HeaderRecord {
     fn from(header: &Header) -> Self {
-        Self { key: header.key.as_bytes().to_vec(), ..Self::without_key(header) }
+        Self { key: Bytes::copy_from_slice(header.key.as_bytes()), ..Self::without_key(header) }
     }
 }
 

@@ -4,9 +4,11 @@
 //! its cost. Filter and index pages are therefore pinned in their tables when they are first read, as long
 //! as a budget lasts. Past that they share the cache with the data blocks.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
-use bytes::Bytes;
 use foldhash::fast::RandomState;
 
 use super::file_system::ReadMode;
@@ -22,8 +24,12 @@ const BLOCK_OVERHEAD_BYTES: u64 = 256;
 /// A table's number, and the offset of a block or a page in it.
 pub type BlockId = (u64, u64);
 
+/// A block or a page. Its reference count lies beside its bytes. That of `Bytes` would cost each lookup one more miss
+/// in the CPU's cache.
+pub type Cached = Arc<[u8]>;
+
 pub struct Cache {
-    blocks: quick_cache::sync::Cache<BlockId, Bytes, BlockWeight, RandomState>,
+    blocks: quick_cache::sync::Cache<BlockId, Cached, BlockWeight, RandomState>,
     pinned_bytes: AtomicU64,
     mib: u64,
 }
@@ -31,8 +37,8 @@ pub struct Cache {
 #[derive(Clone)]
 struct BlockWeight;
 
-impl quick_cache::Weighter<BlockId, Bytes> for BlockWeight {
-    fn weight(&self, _: &BlockId, block: &Bytes) -> u64 {
+impl quick_cache::Weighter<BlockId, Cached> for BlockWeight {
+    fn weight(&self, _: &BlockId, block: &Cached) -> u64 {
         block.len() as u64 + BLOCK_OVERHEAD_BYTES
     }
 }
@@ -58,11 +64,11 @@ impl Cache {
         Self { blocks, pinned_bytes: AtomicU64::new(0), mib }
     }
 
-    pub fn get(&self, id: BlockId) -> Option<Bytes> {
+    pub fn get(&self, id: BlockId) -> Option<Cached> {
         self.blocks.get(&id)
     }
 
-    pub fn insert(&self, id: BlockId, block: Bytes) {
+    pub fn insert(&self, id: BlockId, block: Cached) {
         self.blocks.insert(id, block);
     }
 

@@ -5,14 +5,20 @@ use std::{borrow::Cow, ops::Deref, sync::Arc};
 use bytes::Bytes;
 
 use super::{
-    cache::Access,
+    cache::{Access, Cached},
     entry::{Decoder, Entry},
     file_system::ReadMode,
-    index::Index,
+    index::{Extent, Index},
     memtable::Memtable,
     table::{self, Table},
 };
 use crate::model::Result;
+
+/// A scan puts only this many blocks of each run in the block cache. A longer one would evict the blocks that lookups
+/// need, and is quicker to read ahead.
+const CACHED_BLOCKS: usize = 2;
+/// More than most leaves have.
+const READAHEAD_BLOCKS: usize = 64;
 
 /// It is always at an entry.
 pub struct Cursor<'a> {
@@ -28,7 +34,8 @@ enum Blocks<'a> {
 
 enum Block<'a> {
     Borrowed(&'a [u8]),
-    Shared(Bytes),
+    Cached(Cached),
+    ReadAhead(Bytes),
 }
 
 impl Deref for Block<'_> {
@@ -37,7 +44,8 @@ impl Deref for Block<'_> {
     fn deref(&self) -> &[u8] {
         match self {
             Self::Borrowed(bytes) => bytes,
-            Self::Shared(bytes) => bytes,
+            Self::Cached(bytes) => bytes,
+            Self::ReadAhead(bytes) => bytes,
         }
     }
 }
@@ -54,7 +62,8 @@ impl<'a> Cursor<'a> {
         let leaf_number = table.search(key, access)?;
         let leaf = table.leaf(leaf_number, access)?.unwrap_or_default();
         let next = Index::new(&leaf).search(key);
-        let blocks = TableBlocks { tables, access, next_leaf: leaf_number + 1, leaf, next, readahead: Bytes::new() };
+        let (next_leaf, readahead) = (leaf_number + 1, Readahead::default());
+        let blocks = TableBlocks { tables, access, next_leaf, leaf, next, read_count: 0, readahead };
         Self::seek(Blocks::Tables(blocks), key)
     }
 
@@ -118,7 +127,7 @@ impl<'a> Cursor<'a> {
                 *next += 1;
                 memtable.block(*next - 1).map(Block::Borrowed)
             }
-            Blocks::Tables(blocks) => blocks.next_block()?.map(Block::Shared),
+            Blocks::Tables(blocks) => blocks.next_block()?,
         };
         let Some(block) = block else { return Ok(false) };
         self.block = block;
@@ -132,28 +141,21 @@ struct TableBlocks<'a> {
     tables: &'a [Arc<Table>],
     access: Access,
     next_leaf: usize,
-    leaf: Cow<'a, Bytes>,
+    leaf: Cow<'a, Cached>,
     /// The number of the next block among the leaf's children.
     next: usize,
-    /// The leaf's remaining blocks, if they were read in one call. They lie end to end in the file.
-    readahead: Bytes,
+    /// How many blocks it has given.
+    read_count: usize,
+    readahead: Readahead,
 }
 
 impl TableBlocks<'_> {
-    fn next_block(&mut self) -> Result<Option<Bytes>> {
+    fn next_block(&mut self) -> Result<Option<Block<'static>>> {
         while let Some(table) = self.tables.first() {
-            let index = Index::new(&self.leaf);
-            if let Some(extent) = index.child(self.next) {
-                self.next += 1;
-                if let Access::Cached(mode) = self.access {
-                    return table.block(extent, mode).map(Some);
-                }
-                if self.readahead.len() < extent.length as usize {
-                    let end = index.last_child().unwrap_or(extent).end().max(extent.end());
-                    let length = (end - extent.start) as usize;
-                    self.readahead = table.file.read(extent.start, length, ReadMode::Blocking)?.into();
-                }
-                return table::verify(&table.file, extent, self.readahead.split_to(extent.length as usize)).map(Some);
+            if let Some(extent) = Index::new(&self.leaf).child(self.next) {
+                let block = self.read(table, extent);
+                (self.next, self.read_count) = (self.next + 1, self.read_count + 1);
+                return block.map(Some);
             }
             match table.leaf(self.next_leaf, self.access)? {
                 Some(leaf) => (self.leaf, self.next_leaf, self.next) = (leaf, self.next_leaf + 1, 0),
@@ -163,8 +165,56 @@ impl TableBlocks<'_> {
         Ok(None)
     }
 
+    /// `extent` is that of the next block.
+    fn read(&mut self, table: &Table, extent: Extent) -> Result<Block<'static>> {
+        let through_cache = |mode| table.block(extent, mode).map(Block::Cached);
+        if !self.readahead.covers(extent) {
+            self.readahead = match self.access {
+                Access::Sequential => self.read_ahead(table, extent, READAHEAD_BLOCKS, ReadMode::Blocking)?,
+                Access::Cached(mode) if self.read_count < CACHED_BLOCKS => return through_cache(mode),
+                Access::Cached(_) if let Some(block) = table.cached_block(extent) => return Ok(Block::Cached(block)),
+                // It reads as much again as it has read, so at most half is wasted. A later block may be unreadable.
+                Access::Cached(mode) => {
+                    match self.read_ahead(table, extent, self.read_count.min(READAHEAD_BLOCKS), mode) {
+                        Ok(readahead) => readahead,
+                        Err(_) => return through_cache(mode),
+                    }
+                }
+            };
+        }
+        table::verify(&table.file, extent, self.readahead.slice(extent)).map(Block::ReadAhead)
+    }
+
+    /// The next block, and up to `count` more of its leaf.
+    fn read_ahead(&self, table: &Table, next: Extent, count: usize, mode: ReadMode) -> Result<Readahead> {
+        let index = Index::new(&self.leaf);
+        let end = index.child(self.next + count).or(index.last_child()).unwrap_or(next).end().max(next.end());
+        Ok(Readahead {
+            start: next.start,
+            bytes: table.file.read(next.start, (end - next.start) as usize, mode)?.into(),
+        })
+    }
+
     fn enter_next_table(&mut self) {
         self.tables = self.tables.get(1..).unwrap_or_default();
-        (self.leaf, self.next_leaf, self.readahead) = (Cow::default(), 0, Bytes::new());
+        (self.leaf, self.next_leaf, self.readahead) = (Cow::default(), 0, Readahead::default());
+    }
+}
+
+/// A stretch of a table's file. A leaf's blocks need not fill it, since the index of a salvaged table leaves some out.
+#[derive(Default)]
+struct Readahead {
+    start: u64,
+    bytes: Bytes,
+}
+
+impl Readahead {
+    fn covers(&self, extent: Extent) -> bool {
+        self.start <= extent.start && extent.end() <= self.start + self.bytes.len() as u64
+    }
+
+    /// It must cover the extent.
+    fn slice(&self, extent: Extent) -> Bytes {
+        self.bytes.slice((extent.start - self.start) as usize..(extent.end() - self.start) as usize)
     }
 }

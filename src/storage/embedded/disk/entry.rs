@@ -194,15 +194,6 @@ pub fn is_before(one: &[u8], other: &[u8]) -> bool {
     compare(one, other).is_lt()
 }
 
-/// The start of a key, as numbers that are quick to compare. Where they differ, they are in the order of the keys.
-#[inline]
-pub fn abbreviate(key: &[u8]) -> (u128, u128) {
-    let mut start = [[0; 16]; 2];
-    let length = key.len().min(32);
-    start.as_flattened_mut()[..length].copy_from_slice(&key[..length]);
-    (u128::from_be_bytes(start[0]), u128::from_be_bytes(start[1]))
-}
-
 /// Locates a long value in a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pointer {

@@ -155,10 +155,10 @@ impl Inspector {
         let footer = Footer {
             first_key: table.footer.first_key.clone(),
             last_key: table.footer.last_key.clone(),
-            index: vec![Page::resident(sound.finish())],
+            index: vec![Page::resident(&sound.finish())],
             leaf_count: 1,
             filter_bytes: passes_all.len(),
-            filter: vec![Page::resident(passes_all)],
+            filter: vec![Page::resident(&passes_all)],
             ..Footer::default()
         };
         has_blocks.then(|| Table::new(table.handle, footer, table.file.clone(), self.cache.clone()))

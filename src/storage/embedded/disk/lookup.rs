@@ -6,12 +6,11 @@
 
 use std::{borrow::Cow, hint::black_box};
 
-use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::{
     bloom::KeyHash,
-    cache::Access,
+    cache::{Access, Cached},
     entry::{self, Entry},
     file_system::ReadMode,
     index::{Extent, Index},
@@ -124,7 +123,7 @@ fn search_block(block: Result<&[u8]>, slot: &mut Option<Wanted>, read: &mut impl
     }
 }
 
-fn leaf_of<'a>(table: &'a Table, key: &[u8], mode: ReadMode) -> Result<Cow<'a, Bytes>> {
+fn leaf_of<'a>(table: &'a Table, key: &[u8], mode: ReadMode) -> Result<Cow<'a, Cached>> {
     let access = Access::Cached(mode);
     Ok(table.leaf(table.search(key, access)?, access)?.unwrap_or_default())
 }
@@ -134,8 +133,8 @@ fn extent_of(leaf: &[u8], key: &[u8]) -> Option<Extent> {
     index.child(index.search(key))
 }
 
-fn block_at(table: &Table, extent: Option<Extent>, mode: ReadMode) -> Result<Bytes> {
-    extent.map_or(Ok(Bytes::new()), |extent| table.block(extent, mode))
+fn block_at(table: &Table, extent: Option<Extent>, mode: ReadMode) -> Result<Cached> {
+    extent.map_or(Ok(Cached::default()), |extent| table.block(extent, mode))
 }
 
 /// Brings them into the CPU's cache. It reads one byte of each first, so that the misses on their pages overlap.

@@ -8,7 +8,7 @@
 //! | [`background`], [`garbage`], [`compaction`], [`flush`], [`output`] | background work |
 //! | [`tree`], [`state`], [`recovery`], [`manifest`], [`space`], [`erasure`] | the current version, and when it changes |
 //! | [`version`], [`multi_get`], [`merge`], [`lookup`], [`cursor`], [`sources`] | reads |
-//! | [`wal`], [`segment`], [`run`], [`table_writer`], [`table`], [`memtable`], [`cache`] | what holds the data |
+//! | [`wal`], [`sort`], [`segment`], [`run`], [`table_writer`], [`table`], [`memtable`], [`cache`] | what holds the data |
 //! | [`block`], [`index`], [`bloom`], [`entry`] | encodings |
 //! | [`directory`], [`folder`], [`reserve`], [`file_system`] | files |
 
@@ -37,6 +37,7 @@ mod recovery;
 mod reserve;
 mod run;
 mod segment;
+mod sort;
 mod sources;
 mod space;
 mod state;
@@ -146,12 +147,7 @@ impl Disk {
         if writes.is_empty() {
             return self.tree.folder.check();
         }
-        let mut sorted: Vec<_> = writes.iter().map(|write| (entry::abbreviate(&write.key), write)).collect();
-        sorted.sort_unstable_by(|one, other| one.0.cmp(&other.0).then_with(|| one.1.key.cmp(&other.1.key)));
-        if sorted.array_windows().any(|[one, next]| one.0 == next.0 && one.1.key == next.1.key) {
-            return Err(Error::internal("one commit writes a key twice"));
-        }
-        self.tree.commit(&sorted.into_iter().map(|(_, write)| write).collect::<Vec<_>>(), meanwhile)
+        self.tree.commit(&sort::by_key(writes)?, meanwhile)
     }
 
     fn save_high_water(&self) -> Result<()> {

@@ -117,7 +117,7 @@ impl<'a> Output<'a> {
     }
 
     fn push_referring(&mut self, entry: Entry, reference: Option<(u64, u32)>) -> Result<()> {
-        if self.is_table_full() {
+        if self.is_table_full() || self.begins_other_keys(entry.key) {
             self.finish_table()?;
         }
         let writer = match &mut self.writer {
@@ -132,6 +132,15 @@ impl<'a> Output<'a> {
             writer.reference(segment_start, bytes);
         }
         writer.push(entry)
+    }
+
+    /// Keys with another first byte begin a table, unless the last one is still small. A table of keys that were
+    /// written in order then overlaps no other, and compactions need not rewrite it.
+    fn begins_other_keys(&self, key: &[u8]) -> bool {
+        let is_before = |writer: &TableWriter| {
+            writer.last_key().first() != key.first() && writer.bytes() >= self.table_target_bytes / 4
+        };
+        self.writer.as_ref().is_some_and(is_before)
     }
 
     fn is_table_full(&self) -> bool {

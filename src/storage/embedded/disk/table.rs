@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     bloom::{KeyHash, word_at},
-    cache::{Access, Cache},
+    cache::{Access, Cache, Cached},
     file_system::{OpenMode, ReadMode},
     folder::{DataFile, Folder, Name},
     index::{Extent, Index},
@@ -57,7 +57,7 @@ pub struct Footer {
 pub struct Page {
     extent: Extent,
     #[serde(skip)]
-    pinned: OnceLock<Bytes>,
+    pinned: OnceLock<Cached>,
 }
 
 impl Page {
@@ -66,8 +66,8 @@ impl Page {
     }
 
     /// A page that is not in the file, and so stays in memory.
-    pub fn resident(bytes: Bytes) -> Self {
-        Self { extent: Extent::default(), pinned: bytes.into() }
+    pub fn resident(bytes: &[u8]) -> Self {
+        Self { extent: Extent::default(), pinned: Cached::from(bytes).into() }
     }
 }
 
@@ -131,36 +131,39 @@ impl Table {
         Ok(None)
     }
 
-    pub fn leaf(&self, number: usize, access: Access) -> Result<Option<Cow<'_, Bytes>>> {
+    pub fn leaf(&self, number: usize, access: Access) -> Result<Option<Cow<'_, Cached>>> {
         let page = self.footer.index.get(number).filter(|_| number < self.footer.leaf_count);
         page.map(|page| self.page(page, access)).transpose()
     }
 
-    pub fn block(&self, extent: Extent, mode: ReadMode) -> Result<Bytes> {
-        let id = (self.handle.number, extent.start);
-        if let Some(block) = self.cache.get(id) {
+    pub fn block(&self, extent: Extent, mode: ReadMode) -> Result<Cached> {
+        if let Some(block) = self.cached_block(extent) {
             return Ok(block);
         }
-        let block = read_extent(&self.file, extent, mode)?;
-        self.cache.insert(id, block.clone());
+        let block = self.read(extent, mode)?;
+        self.cache.insert((self.handle.number, extent.start), block.clone());
         Ok(block)
     }
 
+    pub fn cached_block(&self, extent: Extent) -> Option<Cached> {
+        self.cache.get((self.handle.number, extent.start))
+    }
+
     #[inline]
-    fn page<'a>(&self, page: &'a Page, access: Access) -> Result<Cow<'a, Bytes>> {
+    fn page<'a>(&self, page: &'a Page, access: Access) -> Result<Cow<'a, Cached>> {
         match page.pinned.get() {
             Some(bytes) => Ok(Cow::Borrowed(bytes)),
             None => self.load_page(page, access).map(Cow::Owned),
         }
     }
 
-    fn load_page(&self, page: &Page, access: Access) -> Result<Bytes> {
-        let Access::Cached(mode) = access else { return read_extent(&self.file, page.extent, ReadMode::Blocking) };
+    fn load_page(&self, page: &Page, access: Access) -> Result<Cached> {
+        let Access::Cached(mode) = access else { return self.read(page.extent, ReadMode::Blocking) };
         let (id, length) = ((self.handle.number, page.extent.start), page.extent.length.into());
         if let Some(bytes) = self.cache.get(id) {
             return Ok(bytes);
         }
-        let bytes = read_extent(&self.file, page.extent, mode)?;
+        let bytes = self.read(page.extent, mode)?;
         if !self.cache.try_pin(length) {
             self.cache.insert(id, bytes.clone());
         } else if page.pinned.set(bytes.clone()).is_ok() {
@@ -169,6 +172,10 @@ impl Table {
             self.cache.unpin(length);
         }
         Ok(bytes)
+    }
+
+    fn read(&self, extent: Extent, mode: ReadMode) -> Result<Cached> {
+        Ok(read_extent(&self.file, extent, mode)?[..].into())
     }
 }
 

@@ -45,6 +45,10 @@ impl<'a> TableWriter<'a> {
         self.blocks.entry_count
     }
 
+    pub fn last_key(&self) -> &[u8] {
+        &self.blocks.last_key
+    }
+
     pub fn push(&mut self, entry: Entry) -> Result<()> {
         if self.blocks.entry_count == 0 {
             self.footer.first_key = entry.key.to_vec();

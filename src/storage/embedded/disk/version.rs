@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::{
     cache::Access,
-    entry::{Entry, Form},
+    entry::{Entry, Form, is_before},
     file_system::ReadMode,
     folder::DataFile,
     lookup,
@@ -121,7 +121,7 @@ impl Version {
         mut visit: impl FnMut(Entry) -> Result<ControlFlow<()>>,
     ) -> Result<Option<Vec<u8>>> {
         let mut merge = self.sources().merge(&range.start, Access::Cached(self.mode))?;
-        while let Some(entry) = merge.entry().filter(|entry| entry.key < &range.end[..]) {
+        while let Some(entry) = merge.entry().filter(|entry| is_before(entry.key, &range.end)) {
             match entry.form {
                 Form::Tombstone if *tombstones == 0 => return Ok(Some(entry.key.to_vec())),
                 Form::Tombstone => *tombstones -= 1,

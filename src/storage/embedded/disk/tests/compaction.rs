@@ -102,3 +102,34 @@ fn a_compaction_needs_little_spare_disk() {
     let extra = store.fake.machine().peak_bytes - before;
     assert!(written > table_bytes / 3 && extra < table_bytes / 10, "wrote {written} of {table_bytes} in {extra}");
 }
+
+#[test]
+fn keys_that_are_written_in_order_are_not_rewritten_for_the_sake_of_scattered_ones() {
+    let store = Store::new(16 * KIB);
+    for first in (0..2000).step_by(500) {
+        let scattered = (first..first + 500).map(|number: u32| set(numbered(1, number.reverse_bits()), [1; 70]));
+        store
+            .commit(scattered.chain((first..first + 500).map(|number| set(numbered(2, number), [1; 140]))).collect())
+            .unwrap();
+        flush(&store);
+    }
+    let (expected, table_bytes) = (store.contents(), store.tree.version().table_bytes());
+    compact_all(&store);
+    let written = store.statistics().unwrap().compaction_bytes;
+    assert!(written < table_bytes / 2 && store.contents() == expected, "{written} of {table_bytes}");
+}
+
+#[test]
+fn a_long_scan_leaves_the_cache_to_lookups_and_survives_a_failed_read_ahead() {
+    let store = Store::new(1 << 20);
+    store.commit((0..20_000).map(|number| set(numbered(1, number), [1; 100])).collect()).unwrap();
+    flush(&store);
+    let count = || store.view().count_keys(vec![1]..vec![2]).unwrap();
+    assert_eq!(count(), 20_000);
+    let (cached, table_bytes) = (store.tree.cache.bytes(), store.tree.version().table_bytes());
+    assert!(cached < table_bytes / 20, "{cached} of {table_bytes}");
+
+    // The index and the first blocks are cached by now, so every read is one ahead.
+    store.fake.machine().planned = Some((fake::Fault::Error, fake::Calls::Reads, 3));
+    assert!(count() == 20_000 && store.fake.machine().has_struck);
+}
