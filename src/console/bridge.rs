@@ -28,6 +28,8 @@ use crate::{
 const BODY_BYTES: usize = 8 << 20;
 /// Each of the API's elements is an object with a few members.
 const MOST_VALUES: usize = 4 * MOST_ELEMENTS;
+/// A larger reply is translated off the runtime's workers, where it would hold up other calls for milliseconds.
+const INLINE_REPLY_BYTES: usize = 32 << 10;
 
 pub async fn call(
     State((service, planes)): State<(Service, Planes)>,
@@ -42,11 +44,8 @@ pub async fn call(
         Origin { method: method.name, credentials: Credentials::Bearer(&parts.headers), connection, timeout: None };
     let answer = async |call: Call| {
         let request = read(&call, body, method.descriptor.input()).await?;
-        method
-            .answer(call, Requests::One(request))
-            .await?
-            .then(move |reply| std::future::ready(write(&reply, method)))
-            .await
+        let replies = method.answer(call.clone(), Requests::One(request)).await?;
+        replies.then(move |reply| translate(call.clone(), reply, method)).await
     };
     Ok(match service.serve(origin, answer).await? {
         Reply::One(json) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
@@ -99,6 +98,12 @@ fn count_values(json: &[u8]) -> usize {
         }
     }
     count
+}
+
+async fn translate(call: Call, framed: Bytes, method: &'static Method) -> Result<Bytes> {
+    let is_small = framed.len() <= INLINE_REPLY_BYTES;
+    let write = move || write(&framed, method);
+    if is_small { write() } else { call.offload(0, write).await? }
 }
 
 /// A reply with its zeros and empty lists written out, so that only optional fields can be absent.
