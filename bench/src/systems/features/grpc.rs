@@ -14,7 +14,8 @@ use crate::{
     work::{self, IN_FLIGHT, Store},
 };
 
-const BATCH_ITEMS: u64 = 100;
+/// Or fewer, if they are large.
+const BATCH_ITEMS: usize = 100;
 const ITEMS_PER_CONTAINER: u64 = 20;
 /// Each watcher takes this many events, and stands for as many items.
 const EVENTS_PER_WATCHER: u64 = 200;
@@ -62,12 +63,12 @@ pub async fn run(timer: &mut Timer<'_, '_>, client: &Client) -> Result<()> {
     let create = async |first: u64| {
         client.create_container(&format!("many-{first}")).await.map(|_| ITEMS_PER_CONTAINER.min(items - first))
     };
-    timer.time("Creating a container for every 20 items", sum(items, ITEMS_PER_CONTAINER, create)).await
+    timer.time("Creating a container for every 20 items", sum(items, ITEMS_PER_CONTAINER, IN_FLIGHT, create)).await
 }
 
 /// Calls `work` with the first of every `step` items, several at once, and adds up its counts.
-async fn sum(items: u64, step: u64, work: impl AsyncFn(u64) -> Result<u64>) -> Result<u64> {
-    let counts = stream::iter((0..items).step_by(step as usize)).map(|first| work(first)).buffer_unordered(IN_FLIGHT);
+async fn sum(items: u64, step: u64, in_flight: usize, work: impl AsyncFn(u64) -> Result<u64>) -> Result<u64> {
+    let counts = stream::iter((0..items).step_by(step as usize)).map(|first| work(first)).buffer_unordered(in_flight);
     counts.try_fold(0, async |total, count| Ok(total + count)).await
 }
 
@@ -94,9 +95,11 @@ async fn batches(timer: &mut Timer<'_, '_>, client: &Client) -> Result<()> {
     };
     client.admin().create_container(request).await?;
     let (service, key) = (ItemServiceClient::new(client.channel(0)), |first: u64| Some((first as f64).into()));
+    let size = BATCH_ITEMS.min(work::batch_items());
+    let (size, in_flight) = (size as u64, work::in_flight(size));
     let write = async |first: u64| {
         let operations =
-            (first..items.min(first + BATCH_ITEMS)).map(|index| upsert(Item::resident(index, first as u32).json()));
+            (first..items.min(first + size)).map(|index| upsert(Item::resident(index, first as u32).json()));
         let request = proto::ExecuteBatchRequest {
             container: container(),
             partition_key: key(first),
@@ -104,12 +107,12 @@ async fn batches(timer: &mut Timer<'_, '_>, client: &Client) -> Result<()> {
         };
         Ok(service.clone().execute_batch(request).await?.into_inner().results.len() as u64)
     };
-    timer.time("Batches of 100", sum(items, BATCH_ITEMS, write)).await?;
+    timer.time("Batches of 100", sum(items, size, in_flight, write)).await?;
     let delete = async |first: u64| {
         let request = proto::DeleteItemsRequest { container: container(), partition_key: key(first) };
         Ok(service.clone().delete_items(request).await?.into_inner().deleted_count.try_into()?)
     };
-    timer.time("`DeleteItems` of partitions of 100", sum(items, BATCH_ITEMS, delete)).await
+    timer.time("`DeleteItems` of partitions of 100", sum(items, size, in_flight, delete)).await
 }
 
 async fn read_feed(client: &Client, items: u64) -> Result<u64> {
