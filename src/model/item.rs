@@ -6,6 +6,9 @@ use super::{
     Body, ContainerRid, Cursor, Document, Etag, Index, ItemKey, Position, Result, Revision, Sequence, Timestamp, Ttl,
 };
 
+/// At least what an item takes in a reply, beside its body and its key: etags, times and a cursor.
+pub const ENVELOPE_BYTES: usize = 300;
+
 /// All that is stored of an item but its body, and all that the rules need.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Header {
@@ -72,9 +75,9 @@ impl Header {
         self.bytes as usize + self.envelope_bytes()
     }
 
-    /// The key twice, since the id may be the partition key; then etags, times and a cursor.
+    /// The key twice, since the id may be the partition key.
     fn envelope_bytes(&self) -> usize {
-        2 * self.key.as_bytes().len() + 300
+        2 * self.key.as_bytes().len() + ENVELOPE_BYTES
     }
 }
 

@@ -38,7 +38,7 @@ pub use document::{Body, Document};
 pub use epoch::{Epoch, Epochs, Etag, Revision, Sequence};
 pub use error::{Error, Result, quote};
 pub use feed::{Cause, Change, ChangeFeed, ChangeLog, Feed, FeedEntry, Version};
-pub use item::{Damage, DeadlineSource, Event, Expiration, Header, Item};
+pub use item::{Damage, DeadlineSource, ENVELOPE_BYTES, Event, Expiration, Header, Item};
 pub use key::{Address, ItemKey, PartitionKey, prefixed};
 pub use name::{DEFAULT_DATABASE, Name, ShardName};
 pub use operation::{Action, Operation, Outcome, Predicate, Skipped, WriteOptions};

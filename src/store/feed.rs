@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     model::{
-        Change, ChangeFeed, Cursor, Epochs, Error, FeedEntry, Header, Item, ItemKey, PartitionKey, Reason,
-        RequestUnits, Result, Revision, Shard, Start, Timestamp,
+        Change, ChangeFeed, Cursor, ENVELOPE_BYTES, Epochs, Error, FeedEntry, Header, Item, ItemKey, PartitionKey,
+        Reason, RequestUnits, Result, Revision, Shard, Start, Timestamp,
     },
     storage::Snapshot,
 };
@@ -167,7 +167,11 @@ impl<'a> Page<'a> {
     /// The entries of one shard that go in the page, and the position after them.
     fn choose(&mut self, part: &ShardView, mut after: Revision) -> Result<(Vec<FeedEntry>, Revision)> {
         let (last, mut chosen, start) = (part.shard.state.last_revision, Vec::new(), after);
-        let mut limit = self.most_count.saturating_sub(self.changes.len()) + 1;
+        // Each entry that is found costs a lookup, so the first round asks for little more than is likely to fit.
+        let items = &part.shard.state.items;
+        let typical_bytes = (items.bytes / items.count.max(1)) as usize + ENVELOPE_BYTES;
+        let fitting = self.most_bytes.saturating_sub(self.bytes) / typical_bytes + 1;
+        let mut limit = self.most_count.saturating_sub(self.changes.len()).min(fitting) + 1;
         while after < last
             && self.changes.len() + chosen.len() < self.most_count
             && (self.scanned < SCAN_ENTRIES || after == start)

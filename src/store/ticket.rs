@@ -66,6 +66,9 @@ impl Ticket {
             return Ok(());
         }
         let memory = &mut *self.memory.lock();
+        if memory.reply.as_ref().is_some_and(|permit| permit.amount() >= bytes) {
+            return Ok(());
+        }
         let rounded = bytes.next_power_of_two().min(bytes.next_multiple_of(LARGEST_STEP_BYTES));
         memory.reply = self.take_permit(memory);
         if memory.reply.as_mut().is_none_or(|permit| permit.try_grow_to(rounded)) {

@@ -1,10 +1,10 @@
 //! Following a container's logs. A watch is only a position, so a stalled one holds nothing up.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use super::store::Store;
 use crate::{
-    model::{Cursor, Error, Expiration, Name, PartitionKey, Predicate, Result, Sequence, Start},
+    model::{Cursor, ENVELOPE_BYTES, Error, Expiration, Name, PartitionKey, Predicate, Result, Sequence, Start},
     query::Condition,
     store::{
         filter::EventFilter,
@@ -18,12 +18,6 @@ use crate::{
 /// How many events of a shard one read looks at, however few pass the filter.
 const SCAN_EVENTS: usize = 1024;
 const FEW_EVENTS: u64 = 8;
-/// Roughly what an event takes in a reply, beside its body.
-const ENVELOPE_BYTES: usize = 300;
-/// Reads grow in a streak of full ones, which a pause this long ends.
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
-const READS_PER_GROWTH: usize = 32;
-const MOST_GROWTH: usize = 8;
 
 pub struct WatchRequest {
     pub start: Start,
@@ -42,8 +36,6 @@ pub struct Watch {
     signals: Signals,
     /// Each read begins with another shard, so that a busy one cannot keep the others waiting.
     read_count: usize,
-    /// How many full reads have followed each other closely, and when the last one ended.
-    streak: (usize, Duration),
 }
 
 impl Store {
@@ -66,16 +58,7 @@ impl Store {
             });
             let mut signals = Signals::after(&view);
             signals.raise();
-            Ok(Watch {
-                store,
-                name,
-                epoch: view.first().shard.epoch(),
-                filter,
-                cursor,
-                signals,
-                read_count: 0,
-                streak: (0, Duration::ZERO),
-            })
+            Ok(Watch { store, name, epoch: view.first().shard.epoch(), filter, cursor, signals, read_count: 0 })
         })
         .await
     }
@@ -93,14 +76,8 @@ impl Watch {
     }
 
     /// Reads the next expirations up to `bytes`, perhaps none. One that is larger than that comes alone.
-    ///
-    /// Larger reads cost less for each event, but a subscriber that stalls holds the memory of one. So only a watch that
-    /// has long been read as fast as it is written gets more than `bytes`.
     pub async fn read(&mut self, bytes: usize) -> Result<Vec<Expiration>> {
         let (epoch, filter, ticket) = (self.epoch, self.filter.clone(), self.store.ticket.clone());
-        let (count, last_end) = self.streak;
-        let count = if self.store.clock().read().monotonic < last_end + LONGEST_PAUSE { count } else { 0 };
-        let bytes = bytes * (1 + count / READS_PER_GROWTH).min(MOST_GROWTH);
         let (start, first) = (self.cursor.clone(), self.read_count);
         let read = move |view: View| {
             view.check_epoch(epoch)?;
@@ -112,14 +89,11 @@ impl Watch {
             }
             Ok((expirations, cursor, signals))
         };
-        let expirations: Vec<Expiration>;
+        let expirations;
         (expirations, self.cursor, self.signals) = match self.cached_view()?.map(&read) {
             Some(outcome) if !outcome.as_ref().is_err_and(Error::is_slow_path) => outcome?,
             _ => self.store.read_view(&self.name, Scope::All, read).await?,
         };
-        let is_full =
-            expirations.iter().map(|each| each.item.body.0.len() + ENVELOPE_BYTES).sum::<usize>() >= bytes / 2;
-        self.streak = (if is_full { count + 1 } else { 0 }, self.store.clock().read().monotonic);
         self.read_count += 1;
         Ok(expirations)
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::{Turn, share::Keys, slot::Slot};
 use crate::{
     model::{
-        Action, Body, Document, Error, Header, ItemKey, Operation, Outcome, PartitionKey, Predicate, Reason,
-        RequestUnits, Result, Skipped, Ttl, WriteOptions, limits,
+        Action, Body, Document, ENVELOPE_BYTES, Error, Header, ItemKey, Operation, Outcome, PartitionKey, Predicate,
+        Reason, RequestUnits, Result, Skipped, Ttl, WriteOptions, limits,
         patch::{Patch, PatchOperation},
     },
     query::entry::Entries,
@@ -18,8 +18,6 @@ use crate::{
 const FAST_BYTES: usize = 1 << 20;
 /// So does a turn whose conditions have taken this long.
 const FAST_JUDGING: Duration = Duration::from_millis(5);
-/// Roughly what an item takes in a reply, beside its body and its key.
-const ENVELOPE_BYTES: usize = 300;
 
 impl Turn<'_> {
     /// Fetches what the operations will need in two reads, and not in two for each.
