@@ -88,38 +88,47 @@ impl Run {
         !self.streams() && self.query.subqueries.is_empty()
     }
 
-    /// For a sort whose items come in order: whether rows at `bound` or later would change nothing.
+    /// For a query whose items come in the order of its rows: whether rows at `bound` or later would change nothing.
     pub fn has_rows_up_to(&mut self, bound: &[u8]) -> bool {
-        self.stages.first_mut().and_then(Stage::rows_mut).is_some_and(|rows| rows.is_closed_from(bound))
+        self.end_mut().is_some_and(|end| end.as_deref().is_some_and(|end| end <= bound))
     }
 
-    /// Whether a [`Sequel`] could serve its later pages.
+    /// Whether a [`Sequel`] could serve its later pages: whether each row's position follows from any one of its items.
     pub fn can_have_sequel(&self) -> bool {
-        self.query.sorts_items() && !self.query.statement.distinct
+        let statement = &self.query.statement;
+        self.query.subqueries.is_empty()
+            && match statement.grouping {
+                Some(_) => !statement.sorts() && !statement.group_by.is_empty(),
+                None => statement.sorts() && (!statement.distinct || statement.sorts_by_selected()),
+            }
+    }
+
+    /// Whether one row can stand for many items.
+    pub fn combines_items(&self) -> bool {
+        self.query.statement.distinct || self.query.statement.grouping.is_some()
     }
 
     /// Notes the rows of the later pages, if there can be any, for [`Self::take_sequel`].
     pub fn begin_sequel(&mut self) {
-        let is_wanted = self.can_have_sequel() && !self.pager.is_last();
-        self.stages
-            .first_mut()
-            .and_then(Stage::sequel_mut)
-            .into_iter()
-            .for_each(|sequel| *sequel = is_wanted.then(|| Sequel::after(self.pager.position())));
+        let sequel = (self.can_have_sequel() && !self.pager.is_last()).then(|| Sequel::after(self.pager.position()));
+        if let Some(stage) = self.stages.first_mut() {
+            stage.sequel = sequel;
+        }
     }
 
     /// It is whole once the run has seen every item. It is `None` if this page has all the rows.
     pub fn take_sequel(&mut self) -> Option<Sequel> {
-        let stage = self.stages.first_mut()?;
-        let sequel = stage.sequel_mut()?.take()?;
-        stage.rows_mut()?.has_dropped().then(|| sequel.sorted())
+        let sequel = self.stages.first_mut()?.sequel.take()?;
+        self.end_mut()?.is_some().then(|| sequel.sorted())
     }
 
     /// Says that its items will come from `sequel`, and so that the page must end where that does.
     pub fn follow(&mut self, sequel: &Sequel) {
-        if let Some((rows, ceiling)) = self.stages.first_mut().and_then(Stage::rows_mut).zip(sequel.ceiling.as_ref()) {
-            rows.close_from(ceiling);
-        }
+        self.end_mut().into_iter().for_each(|end| end.clone_from(&sequel.ceiling));
+    }
+
+    fn end_mut(&mut self) -> Option<&mut Option<Vec<u8>>> {
+        self.stages.first_mut()?.end_mut()
     }
 
     /// False without `FROM`, and once `TOP` or `LIMIT` is reached.

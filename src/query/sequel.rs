@@ -1,7 +1,8 @@
 //! What a query that had to read all its candidates has learnt of its later pages: which items they come from, in order.
 //!
 //! It holds positions and keys, and no rows. Each page reads and judges its items afresh, so it never shows one
-//! that has expired or been deleted. It can miss one that was written since.
+//! that has expired or been deleted. It can miss one that was written since. The items of one group, or of one distinct
+//! row, share a position.
 
 use std::ops::Range;
 
@@ -30,15 +31,16 @@ impl Sequel {
         Self { floor: floor.map(<[u8]>::to_vec), ..Self::default() }
     }
 
-    /// One that has no rows, and only says that gathering them was given up.
+    /// One that has no rows, and only says that they were not gathered.
     pub fn abandoned() -> Self {
         Self { ceiling: Some(Vec::new()), ..Self::default() }
     }
 
     /// Whether it has the `demand` rows that follow a position, or all that there are.
     pub fn serves(&self, position: &[u8], demand: usize) -> bool {
-        self.floor.as_deref() <= Some(position)
-            && (self.ceiling.is_none() || self.rows_after(position).nth(demand).is_some())
+        let is_tie = |one: &Row, next: &Row| one.split(&self.bytes).0 == next.split(&self.bytes).0;
+        let mut ties = self.rows[self.count_up_to(position)..].chunk_by(is_tie);
+        self.floor.as_deref() <= Some(position) && (self.ceiling.is_none() || ties.nth(demand).is_some())
     }
 
     pub fn bytes(&self) -> usize {
@@ -47,12 +49,22 @@ impl Sequel {
 
     /// The positions after `after`, each with its item's key.
     pub fn rows_after(&self, after: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
-        let first = self.rows.partition_point(|row| row.split(&self.bytes).0 <= after);
-        self.rows[first..].iter().map(|row| row.split(&self.bytes))
+        self.rows_from(self.count_up_to(after))
+    }
+
+    /// The same for all but the first `count`.
+    pub fn rows_from(&self, count: usize) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.rows.iter().skip(count).map(|row| row.split(&self.bytes))
+    }
+
+    /// How many rows are not after a position.
+    pub fn count_up_to(&self, position: &[u8]) -> usize {
+        self.rows.partition_point(|row| row.split(&self.bytes).0 <= position)
     }
 
     pub fn push(&mut self, position: &[u8], key: &[u8]) {
-        if self.ceiling.as_deref().is_some_and(|ceiling| ceiling <= position) {
+        if Some(position) <= self.floor.as_deref() || self.ceiling.as_deref().is_some_and(|ceiling| ceiling <= position)
+        {
             return;
         }
         let start = self.bytes.len() as u32;
@@ -84,6 +96,16 @@ impl Row {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_that_was_cut_short_serves_only_a_page_of_whole_groups() {
+        let mut sequel = Sequel::default();
+        (0..6000_u16).for_each(|step| sequel.push(&[(step % 10) as u8], &[0; 8000]));
+        let sequel = sequel.sorted();
+        let ceiling = usize::from(sequel.ceiling.as_ref().unwrap()[0]);
+        assert!(ceiling > 1 && sequel.rows_after(&[]).count() == 600 * ceiling);
+        assert!(sequel.serves(&[], ceiling - 1) && !sequel.serves(&[], ceiling));
+    }
 
     #[test]
     fn past_its_limit_it_has_every_position_below_its_ceiling() {

@@ -43,6 +43,8 @@ pub type Emit<'a> = dyn FnMut(&[u8], Value<'_>) -> Flow + 'a;
 pub struct Stage {
     groups: Option<Window<Group>>,
     sorter: Option<Sorter>,
+    /// While it is set, the position of every row is noted there. Not for sorted groups, which have none yet.
+    pub sequel: Option<Sequel>,
     /// What is left of `OFFSET`, and of `TOP` or `LIMIT`. For the last stage the pager counts these.
     to_skip: u64,
     to_return: Option<u64>,
@@ -90,12 +92,8 @@ impl Stage {
         let holds_all = statement.distinct && (is_within_item || !statement.sorts_by_selected());
         Ok(Self {
             groups: statement.grouping.is_some().then_some(groups),
-            sorter: rows.map(|rows| Sorter {
-                rows,
-                distinct_rows: holds_all.then(Window::complete),
-                is_within_item,
-                sequel: None,
-            }),
+            sorter: rows.map(|rows| Sorter { rows, distinct_rows: holds_all.then(Window::complete), is_within_item }),
+            sequel: None,
             to_skip: statement.offset,
             to_return: statement.limit,
             is_within_item,
@@ -103,14 +101,12 @@ impl Stage {
         })
     }
 
-    /// The next rows of a stage that sorts.
-    pub fn rows_mut(&mut self) -> Option<&mut Window<String>> {
-        Some(&mut self.sorter.as_mut()?.rows)
-    }
-
-    /// While it is set, a stage that sorts notes every row there.
-    pub fn sequel_mut(&mut self) -> Option<&mut Option<Sequel>> {
-        Some(&mut self.sorter.as_mut()?.sequel)
+    /// The position from which its rows or groups are left for a later page, if any are.
+    pub fn end_mut(&mut self) -> Option<&mut Option<Vec<u8>>> {
+        match &mut self.sorter {
+            Some(sorter) => Some(&mut sorter.rows.end),
+            None => Some(&mut self.groups.as_mut()?.end),
+        }
     }
 
     /// Takes a row, with a key that no other has.
@@ -125,6 +121,9 @@ impl Stage {
         }
         let before = groups.bytes();
         let identity = if self.buffer.is_empty() { ONLY_GROUP } else { &self.buffer };
+        if let Some(sequel) = &mut self.sequel {
+            sequel.push(identity, row.key);
+        }
         groups.update(identity, || Group::new(grouping), |group| group.add(grouping, row))?;
         if self.is_within_item {
             row.budget.build(groups.bytes().saturating_sub(before))?;
@@ -175,7 +174,7 @@ impl Stage {
 
     fn project(&mut self, statement: &Statement, row: &Scope<'_>, key: &[u8], emit: &mut Emit<'_>) -> Flow {
         match &mut self.sorter {
-            Some(sorter) => sorter.add(statement, row, key, &mut self.buffer).map(Continue),
+            Some(sorter) => sorter.add(statement, row, key, &mut self.buffer, self.sequel.as_mut()).map(Continue),
             None => self.slice(key, row.value_of(&statement.projection)?, emit),
         }
     }
@@ -226,7 +225,6 @@ struct Sorter {
     distinct_rows: Option<Window<DistinctRow>>,
     /// Then distinct rows keep the order in which they came, as the elements of an array should.
     is_within_item: bool,
-    sequel: Option<Sequel>,
 }
 
 #[derive(Debug)]
@@ -242,6 +240,7 @@ impl Sorter {
         scope: &Scope<'_>,
         key: &[u8],
         position: &mut Vec<u8>,
+        mut sequel: Option<&mut Sequel>,
     ) -> Result<(), QueryError> {
         scope.budget.work(STEPS_PER_LOOKUP)?;
         position.clear();
@@ -250,9 +249,7 @@ impl Sorter {
         }
         if !statement.distinct || self.is_within_item {
             position.extend(key);
-            if let Some(sequel) = self.sequel.as_mut().filter(|_| self.rows.is_past_start(position)) {
-                sequel.push(position, scope.key);
-            }
+            sequel.iter_mut().for_each(|sequel| sequel.push(position, scope.key));
             if !self.rows.admits(position) {
                 return Ok(());
             }
@@ -266,6 +263,7 @@ impl Sorter {
         let identity_start = position.len();
         if statement.distinct {
             order::push_identity(position, Some(&row), scope.budget)?;
+            sequel.iter_mut().for_each(|sequel| sequel.push(position, scope.key));
         }
         let Some(distinct_rows) = &mut self.distinct_rows else {
             return self.rows.update(position, || row.into_owned(), |_| Ok(()));

@@ -25,7 +25,8 @@ pub struct Window<T> {
     max_entries: Option<usize>,
     max_bytes: usize,
     after: Option<Vec<u8>>,
-    lowest_dropped: Option<Vec<u8>>,
+    /// The keys from this one on are left for a later page. Its owner may set it while it is empty.
+    pub end: Option<Vec<u8>>,
 }
 
 impl<T: Weigh> Window<T> {
@@ -42,31 +43,17 @@ impl<T: Weigh> Window<T> {
             max_entries: None,
             max_bytes: MAX_MEMORY_BYTES,
             after: None,
-            lowest_dropped: None,
+            end: None,
         }
     }
 
     pub fn admits(&self, key: &[u8]) -> bool {
-        self.is_past_start(key) && !self.is_closed_from(key)
-    }
-
-    pub fn is_past_start(&self, key: &[u8]) -> bool {
-        self.after.as_deref().is_none_or(|after| key > after)
-    }
-
-    /// Whether it admits no key from this one on.
-    pub fn is_closed_from(&self, key: &[u8]) -> bool {
-        self.lowest_dropped.as_deref().is_some_and(|end| end <= key)
-    }
-
-    /// Leaves the keys from this one on for a later page. It must be empty.
-    pub fn close_from(&mut self, key: &[u8]) {
-        self.lowest_dropped = Some(key.to_vec());
+        self.after.as_deref() < Some(key) && self.end.as_deref().is_none_or(|end| key < end)
     }
 
     /// Whether there are keys above those it holds.
     pub fn has_dropped(&self) -> bool {
-        self.lowest_dropped.is_some()
+        self.end.is_some()
     }
 
     pub fn bytes(&self) -> usize {
@@ -102,7 +89,7 @@ impl<T: Weigh> Window<T> {
             && let Some((key, entry)) = self.entries.pop_last()
         {
             self.bytes -= weigh(&key, &entry);
-            self.lowest_dropped = Some(key);
+            self.end = Some(key);
         }
         if self.bytes > MAX_MEMORY_BYTES {
             return Err(QueryError::MemoryLimit);

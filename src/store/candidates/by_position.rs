@@ -39,8 +39,8 @@ pub enum Stream {
         part: usize,
         after: Option<ItemKey>,
     },
-    /// With the last position that it has given.
-    Sequel(Arc<Sequel>, Vec<u8>),
+    /// With the number of its rows that have been passed.
+    Sequel(Arc<Sequel>, usize),
 }
 
 pub struct ByPosition {
@@ -136,14 +136,11 @@ impl ByPosition {
                 let (keys, bound) = stream.next(&*view.snapshot, &view.parts[stream.part].shard, limit)?;
                 (keys.into_iter().map(|key| (stream.part, key)).collect(), bound)
             }
-            Stream::Sequel(sequel, after) => {
-                let rows: Vec<_> = sequel.rows_after(after).take(limit).collect();
-                let bound = rows.get(limit - 1).map(|(position, _)| position.to_vec());
-                after.clone_from(bound.as_ref().unwrap_or(&Vec::new()));
-                (
-                    rows.iter().filter_map(|(_, key)| Some((view.part_of(key)?, ItemKey::from_bytes(key)))).collect(),
-                    bound,
-                )
+            Stream::Sequel(sequel, passed) => {
+                let keys = sequel.rows_from(*passed).take(limit);
+                let keys = keys.filter_map(|(_, key)| Some((view.part_of(key)?, ItemKey::from_bytes(key)))).collect();
+                *passed += limit;
+                (keys, sequel.rows_from(*passed).next().map(|(position, _)| position.to_vec()))
             }
         };
         if self.may_repeat {

@@ -20,7 +20,7 @@ use self::{
 pub use self::{
     by_position::Chunk,
     listed::{KeyList, place_reached},
-    sequels::Sequels,
+    sequels::{SequelId, Sequels},
 };
 use super::view::View;
 use crate::{
@@ -63,7 +63,8 @@ impl Candidates {
         let mut list = sequel.take_if(|_| run.streams());
         let source = match (&plan.access, sequel) {
             (_, Some(sequel)) => {
-                Source::ByPosition(ByPosition::new(vec![Stream::Sequel(sequel, after.to_vec())], true, true))
+                let passed = sequel.count_up_to(after);
+                Source::ByPosition(ByPosition::new(vec![Stream::Sequel(sequel, passed)], true, true))
             }
             (Access::Index(index), _) if let Some(order) = index.order.filter(|_| index.pins_partition) => {
                 Source::ByPosition(ByPosition::new(

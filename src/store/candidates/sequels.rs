@@ -9,12 +9,20 @@ use crate::query::Sequel;
 const MOST_BYTES: usize = 64 << 20;
 const MOST_SEQUELS: usize = 256;
 
-/// The one that was used longest ago comes first. Each has a hash of its query and of what its first page drew.
+#[derive(Clone, Copy, PartialEq)]
+pub struct SequelId {
+    /// A hash of the query, and of what its first page drew.
+    pub query: u128,
+    /// If any write ends the sequel: the sum of the shards' last revisions, and of their settings'.
+    pub revisions: Option<u64>,
+}
+
+/// The one that was used longest ago comes first. A query has at most one.
 #[derive(Default)]
-pub struct Sequels(Mutex<VecDeque<(u128, Arc<Sequel>)>>);
+pub struct Sequels(Mutex<VecDeque<(SequelId, Arc<Sequel>)>>);
 
 impl Sequels {
-    pub fn get(&self, id: u128) -> Option<Arc<Sequel>> {
+    pub fn get(&self, id: SequelId) -> Option<Arc<Sequel>> {
         let mut sequels = self.0.lock();
         let place = sequels.iter().position(|(each, _)| *each == id)?;
         let found = sequels.remove(place)?;
@@ -22,9 +30,9 @@ impl Sequels {
         Some(found.1)
     }
 
-    pub fn set(&self, id: u128, sequel: Option<Arc<Sequel>>) {
+    pub fn set(&self, id: SequelId, sequel: Option<Arc<Sequel>>) {
         let mut sequels = self.0.lock();
-        sequels.retain(|(each, _)| *each != id);
+        sequels.retain(|(each, _)| each.query != id.query);
         sequels.extend(sequel.map(|sequel| (id, sequel)));
         while sequels.len() > MOST_SEQUELS
             || sequels.iter().map(|(_, sequel)| sequel.bytes()).sum::<usize>() > MOST_BYTES

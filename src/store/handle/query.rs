@@ -17,10 +17,10 @@ use super::store::{LongView, Store};
 use crate::{
     clock::Clock,
     model::{Damage, Error, IndexState, Name, PartitionKey, RequestUnits, Result, Schema, Settings, Timestamp},
-    query::{Access, Allowance, Plan, Query, Resources, Run},
+    query::{Access, Allowance, Plan, Query, Resources, Run, Sequel},
     quota::{Holder, Permit},
     store::{
-        candidates::{Candidates, Sequels, place_reached},
+        candidates::{Candidates, SequelId, Sequels, place_reached},
         expiry,
         lanes::LONGEST_WAIT,
         prescan,
@@ -79,7 +79,7 @@ struct Scan {
     /// Whether the query must see every candidate, so that reading ahead is never in vain.
     sees_all: bool,
     /// Under which it leaves a sequel, or a list of keys, for its next page.
-    sequel_id: Option<u128>,
+    sequel_id: Option<SequelId>,
     follows_sequel: bool,
 }
 
@@ -251,12 +251,13 @@ impl QueryRequest {
         Ok(query.start(self.page_size, self.resume.as_deref(), now.0)?)
     }
 
-    /// The same for all the pages of one query.
-    fn sequel_id(&self, view: &View, run: &Run) -> u128 {
+    /// The same for all the pages of one query. But a group must count every live item, so any write ends its sequel.
+    fn sequel_id(&self, view: &View, run: &Run) -> SequelId {
         let (mut hasher, prefix) = (Xxh3::new(), self.partition.as_ref().map(PartitionKey::prefix));
         (view.first().shard.epoch(), &self.text, &self.parameters, prefix, run.first_page()).hash(&mut hasher);
         self.resources.hash(&mut hasher);
-        hasher.digest128()
+        let revisions = view.parts.iter().map(|part| part.shard.state.last_revision + part.shard.settings.revision);
+        SequelId { query: hasher.digest128(), revisions: run.combines_items().then(|| revisions.sum()) }
     }
 
     /// Its plan, and whether it streams.
@@ -295,8 +296,11 @@ impl Scan {
 
         let may_list = may_prescan(&plan, &run) || (run.streams() && plan.has_range());
         let id = (may_list || run.can_have_sequel()).then(|| request.sequel_id(&view, &run));
-        let sequel = id.zip(run.position()).and_then(|(id, position)| {
-            sequels.get(id).filter(|sequel| match place_reached(&view, &run) {
+        let known = id.filter(|_| run.position().is_some()).and_then(|id| sequels.get(id));
+        // A sequel that any write ends is gathered only if there has been none since the last page.
+        let gathers = known.is_some() || !run.combines_items();
+        let sequel = known.zip(run.position()).and_then(|(sequel, position)| {
+            Some(sequel).filter(|sequel| match place_reached(&view, &run) {
                 Some(place) => sequel.ceiling.is_some() || sequel.serves(&place, 0),
                 // A sort's that was cut short serves only as long as it has a page to give.
                 None => sequel.serves(position, run.demand()),
@@ -310,7 +314,7 @@ impl Scan {
         if matches!(plan.access, Access::Scan) {
             run.begin_prefilter();
         }
-        if sees_all {
+        if sees_all && gathers {
             run.begin_sequel();
         }
         let feeder = Feeder::new(view, candidates, run.reads_body());
@@ -362,7 +366,7 @@ impl Scan {
     fn finish(self, exhausted: bool, sequels: &Sequels) -> Result<QueryPage> {
         let Judge { mut run, mut charge, retrieved, damage, mut pays_at_end, .. } = self.judge;
         let (streams, sorted) = (run.streams(), run.take_sequel().filter(|_| exhausted).map(Arc::new));
-        let page = run.finish(exhausted)?;
+        let (combines_items, page) = (run.combines_items(), run.finish(exhausted)?);
         if charge.0 == 0.0 {
             (charge, pays_at_end) = (RequestUnits::LOOKUP, true);
         }
@@ -370,6 +374,8 @@ impl Scan {
             self.feeder.view.first().spend(charge)?;
         }
         let mut sequel = if streams { self.feeder.candidates.list.filter(|_| page.resume.is_some()) } else { sorted };
+        // Its id tells the next page whether there has been a write.
+        sequel = sequel.or_else(|| (combines_items && page.resume.is_some()).then(|| Arc::new(Sequel::abandoned())));
         // A sequel whose remaining items have all gone would give the same empty page for ever.
         let is_still_good = self.follows_sequel && page.resume.is_some() && !page.rows.is_empty();
         self.sequel_id.filter(|_| !is_still_good).into_iter().for_each(|id| sequels.set(id, sequel.take()));
