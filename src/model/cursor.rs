@@ -83,6 +83,11 @@ impl Cursor {
         Err(Error::new(Reason::ForeignCursor, message))
     }
 
+    /// How many shards it has a sequence number for.
+    pub fn shard_count(&self) -> u8 {
+        self.sequences.len() as u8
+    }
+
     /// At least as many bytes as the text of any cursor of a container takes.
     pub fn text_bytes(shard_count: u8) -> usize {
         40 + 20 * usize::from(shard_count)

@@ -130,7 +130,8 @@ async fn next_reply<W: Follower>(
             let bytes = streak.next_bytes(now());
             match watch.next_records(bytes).await {
                 Ok(records) => {
-                    let read_bytes: usize = records.iter().map(|record| W::item(record).reply_bytes()).sum();
+                    let cursor_bytes = Cursor::text_bytes(watch.position().shard_count());
+                    let read_bytes: usize = records.iter().map(|each| W::item(each).reply_bytes() + cursor_bytes).sum();
                     streak.note(read_bytes >= bytes / 2, now());
                     break records;
                 }

@@ -169,7 +169,9 @@ impl<'a> Page<'a> {
         let (last, mut chosen, start) = (part.shard.state.last_revision, Vec::new(), after);
         // Each entry that is found costs a lookup, so the first round asks for little more than is likely to fit.
         let items = &part.shard.state.items;
-        let typical_bytes = (items.bytes / items.count.max(1)) as usize + ENVELOPE_BYTES;
+        let typical_bytes = (items.bytes / items.count.max(1)) as usize
+            + ENVELOPE_BYTES
+            + Cursor::text_bytes(part.shard.settings.schema.shard_count);
         let fitting = self.most_bytes.saturating_sub(self.bytes) / typical_bytes + 1;
         let mut limit = self.most_count.saturating_sub(self.changes.len()).min(fitting) + 1;
         while after < last
