@@ -73,6 +73,11 @@ impl Budget {
         spend(&self.built_bytes, bytes, self.max.built_bytes, "bytes of values built for one item")
     }
 
+    /// Whether it is that of a query which may take its time.
+    pub fn is_ample(&self) -> bool {
+        self.max.steps == MAX_STEPS
+    }
+
     pub fn is_spent(&self) -> bool {
         self.steps.get() > self.max.steps || self.built_bytes.get() > self.max.built_bytes
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::budget::Budget;
 use super::item::{HEADER_PROPERTIES, ItemView};
 use super::scope::{Constants, Scope};
-use super::syntax::Expression;
+use super::syntax::{Expression, Parameter};
 use super::{QueryError, parser, value};
 use crate::model::{self, ContainerRid, Error, Item, Predicate, Timestamp};
 
@@ -17,7 +17,7 @@ pub struct Condition(Arc<Checked>, Option<ContainerRid>);
 struct Checked {
     field: String,
     expression: Expression,
-    parameters: Vec<String>,
+    parameters: Vec<Parameter>,
     random_seed: u64,
     reads_body: bool,
 }

@@ -76,7 +76,7 @@ impl<'a> Analysis<'a> {
     }
 
     fn conjunction(&mut self, mut part: Part<'_>) {
-        while let [earlier @ .., Step { operator: Operator::And, operands }] = part.steps {
+        while let [earlier @ .., Step { operator: Operator::And, operands, .. }] = part.steps {
             operands.iter().for_each(|operand| self.conjunction(operand.into()));
             part.steps = earlier;
         }
@@ -97,7 +97,7 @@ impl<'a> Analysis<'a> {
     /// keys, such as `(c.id = 'a' AND c.user = 1) OR (c.id = 'b' AND c.user = 2)`, names its partitions.
     fn alternatives(&mut self, mut part: Part<'_>) {
         let mut others = Vec::new();
-        while let [earlier @ .., Step { operator: Operator::Or, operands }] = part.steps {
+        while let [earlier @ .., Step { operator: Operator::Or, operands, .. }] = part.steps {
             others.extend(operands.iter().map(Part::from));
             part.steps = earlier;
         }

@@ -6,9 +6,10 @@ use std::cmp::Ordering;
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::budget::Budget;
 use super::item::ItemView;
 use super::scope::Scope;
-use super::syntax::{Expression, ItemFunction, Operator, Step, Term};
+use super::syntax::{Expression, ItemFunction, Operator, Parameter, Step, Term};
 use super::value::{self, Builder, Value, View, and, not, or};
 use super::{QueryError, function, like};
 use crate::model::json::{self, Number, Reader};
@@ -64,7 +65,7 @@ impl<'a> Scope<'a> {
         let json = match term {
             Term::Undefined | Term::NotANumber | Term::Name(_) | Term::Aggregate(..) => None,
             Term::Literal(json) => Some(json.as_str()),
-            Term::Parameter(index) => self.constants.parameters.get(*index).map(String::as_str),
+            Term::Parameter(index) => self.constants.parameters.get(*index).map(|parameter| &parameter.json[..]),
             Term::Item => self.item.map(ItemView::json),
             Term::Variable { level, index } => self.variable(*level, *index),
             Term::ItemFunction(ItemFunction::ExpireTime, _) => return Ok(self.item.and_then(ItemView::expire_time)),
@@ -93,6 +94,23 @@ impl<'a> Scope<'a> {
     }
 
     fn call(&self, function: &function::Function, arguments: &'a [Expression]) -> Evaluated<'a> {
+        if let [Expression { first: Term::Parameter(index), steps }, wanted] = arguments
+            && let Some(Parameter { json, set }) = self.constants.parameters.get(*index)
+            && function.name == "ARRAY_CONTAINS"
+            && steps.is_empty()
+            && json.starts_with('[')
+        {
+            let (wanted, elements) =
+                (self.evaluate(wanted)?, || json::children(json).map(|each| Some(each.value.into())));
+            return match set.contains(&wanted, elements, self.budget) {
+                Some(found) => Ok(value::from_truth(Some(found))),
+                None => {
+                    let list = Some(json.into());
+                    self.charge_for(&list)?;
+                    function.call(&[list, wanted], self.constants.now_millis, self.budget)
+                }
+            };
+        }
         let mut values = SmallVec::<[_; 3]>::new();
         for argument in arguments {
             let is_not_a_number = matches!(argument.first, Term::NotANumber) && argument.steps.is_empty();
@@ -127,12 +145,23 @@ impl<'a> Scope<'a> {
             Operator::Coalesce if left.is_some() => Ok(left),
             Operator::Conditional => self.operand(step, usize::from(truth != Some(true))),
             Operator::Index => Ok(index(left, &self.operand(step, 0)?)),
-            Operator::In => self.is_among(&left, &step.operands),
+            Operator::In => self.is_among(&left, step),
             operator => self.combine(operator, left, self.operand(step, 0)?, self.operand(step, 1)?),
         }
     }
 
-    fn is_among(&self, value: &Value<'_>, candidates: &'a [Expression]) -> Evaluated<'a> {
+    fn is_among(&self, value: &Value<'_>, Step { operands: candidates, set, .. }: &'a Step) -> Evaluated<'a> {
+        let constant = |candidate: &'a Expression| {
+            let is_constant = matches!(candidate.first, Term::Literal(_) | Term::Parameter(_))
+                && matches!(candidate.steps[..], [] | [Step { operator: Operator::Negative, .. }]);
+            let budget = Budget::default();
+            let json =
+                is_constant.then(|| Scope::new(self.constants, &budget, &[], None).evaluate(candidate).ok())???;
+            Some(Cow::Owned(json.into_owned()))
+        };
+        if let Some(found) = set.contains(value, || candidates.iter().map(constant), self.budget) {
+            return Ok(value::from_truth(Some(found)));
+        }
         let value = View::of(value.as_deref());
         let mut found = Some(false);
         for candidate in candidates {

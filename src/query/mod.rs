@@ -8,7 +8,8 @@
 //! A [`Condition`] is one expression on one item.
 //!
 //! A value is JSON text throughout (`value`), borrowed from the item where it can be, which keeps
-//! key order and digits. Sorting, grouping and `DISTINCT` work on byte strings that order as the
+//! key order and digits. A long list of constants becomes a hash set (`set`).
+//! Sorting, grouping and `DISTINCT` work on byte strings that order as the
 //! values do (`order`). Every row has such a *position*, and all that passes from one page to the
 //! next is the last position and the counts that remain (`page`). So paging needs no state on the
 //! server, and is not disturbed when other items come and go.
@@ -46,6 +47,7 @@ mod rows;
 mod run;
 mod scope;
 mod sequel;
+mod set;
 mod stage;
 mod syntax;
 mod value;

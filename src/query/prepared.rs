@@ -3,7 +3,7 @@
 use super::aggregate::Aggregate;
 use super::budget::Allowance;
 use super::item::PROPERTIES_WITHOUT_BODY;
-use super::syntax::{Operator, Origin, Slot, Statement, Term};
+use super::syntax::{Operator, Origin, Parameter, Slot, Statement, Term};
 use super::{QueryError, lexer, limits, parser};
 use crate::model::{ContainerRid, KeySpan};
 
@@ -14,13 +14,15 @@ pub struct Query {
     /// of each are the items of the next, and those of the last are the items of `statement`.
     pub(super) subqueries: Vec<Statement>,
     pub(super) statement: Statement,
-    /// Compact JSON texts, by [`Term::Parameter`].
-    pub(super) parameters: Vec<String>,
+    /// By [`Term::Parameter`].
+    pub(super) parameters: Vec<Parameter>,
     pub(super) allowance: Allowance,
     pub(super) random_seed: u64,
     /// Without `FROM`, it is evaluated once and reads no item.
     pub(super) reads_items: bool,
     reads_body: bool,
+    /// See [`super::syntax::Expression::reads_times`].
+    pub(super) reads_times: bool,
     /// If set, its items have the system properties of Cosmos DB.
     pub(super) container: Option<ContainerRid>,
 }
@@ -52,7 +54,9 @@ impl Query {
         let expressions = subqueries.first_mut().unwrap_or(&mut statement).expressions_mut();
         let reads_body =
             expressions.into_iter().any(|expression| expression.reads_other_than(&PROPERTIES_WITHOUT_BODY));
+        let reads_times = statement.expressions_mut().into_iter().any(|expression| expression.reads_times());
         Ok(Query {
+            reads_times,
             subqueries,
             statement,
             parameters,

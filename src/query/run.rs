@@ -97,6 +97,8 @@ impl Run {
     pub fn can_have_sequel(&self) -> bool {
         let statement = &self.query.statement;
         self.query.subqueries.is_empty()
+            // An item could move to another group with no sign that the sequel is out of date.
+            && !(self.combines_items() && self.query.reads_times)
             && match statement.grouping {
                 Some(_) => !statement.sorts() && !statement.group_by.is_empty(),
                 None => statement.sorts() && (!statement.distinct || statement.sorts_by_selected()),

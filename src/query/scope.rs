@@ -5,13 +5,13 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::budget::Budget;
 use super::item::ItemView;
 use super::precomputed::Values;
-use super::syntax::Statement;
+use super::syntax::{Parameter, Statement};
 use super::value::Value;
 
 /// What is the same for every item, and on every page.
 #[derive(Clone, Copy)]
 pub struct Constants<'a> {
-    pub parameters: &'a [String],
+    pub parameters: &'a [Parameter],
     pub now_millis: i64,
     pub random_seed: u64,
 }

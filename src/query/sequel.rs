@@ -2,7 +2,7 @@
 //!
 //! It holds positions and keys, and no rows. Each page reads and judges its items afresh, so it never shows one
 //! that has expired or been deleted. It can miss one that was written since. The items of one group, or of one distinct
-//! row, share a position.
+//! row, share a position. None of those may be missed, so the store drops such a sequel after a write.
 
 use std::ops::Range;
 
@@ -100,10 +100,10 @@ mod tests {
     #[test]
     fn one_that_was_cut_short_serves_only_a_page_of_whole_groups() {
         let mut sequel = Sequel::default();
-        (0..6000_u16).for_each(|step| sequel.push(&[(step % 10) as u8], &[0; 8000]));
+        (0..6000_u16).for_each(|step| sequel.push(&[(step % 40) as u8], &[0; 8000]));
         let sequel = sequel.sorted();
         let ceiling = usize::from(sequel.ceiling.as_ref().unwrap()[0]);
-        assert!(ceiling > 1 && sequel.rows_after(&[]).count() == 600 * ceiling);
+        assert!(ceiling > 1 && sequel.rows_after(&[]).count() == 150 * ceiling);
         assert!(sequel.serves(&[], ceiling - 1) && !sequel.serves(&[], ceiling));
     }
 

@@ -4,8 +4,11 @@
 //! far. `c.a * 2 + 1 > 9` is the item and four steps. Paths and chains of any length are thus flat,
 //! and only true nesting, which the parser limits, makes anything recurse.
 
+use std::borrow::Cow;
+
 use super::aggregate::Aggregate;
 use super::function::{Function, Pattern};
+use super::set::LazySet;
 use crate::model::{KeySpan, json};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -130,6 +133,16 @@ pub struct Step {
     pub operator: Operator,
     /// The operands other than the value so far: none for `NOT`, one for `+`, two for `BETWEEN`.
     pub operands: Vec<Expression>,
+    /// Of the operands of `IN`.
+    pub set: LazySet,
+}
+
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    /// It is compact.
+    pub json: String,
+    /// Of its elements, if it is an array.
+    pub set: LazySet,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -198,7 +211,7 @@ impl From<Term> for Expression {
 
 impl Expression {
     pub fn push(&mut self, operator: Operator, operands: Vec<Expression>) {
-        self.steps.push(Step { operator, operands });
+        self.steps.push(Step { operator, operands, set: LazySet::default() });
     }
 
     /// The text of the literal, if the expression is nothing more.
@@ -216,12 +229,21 @@ impl Expression {
 
     /// Whether it may read more of the item than these properties. It changes nothing.
     pub fn reads_other_than(&mut self, properties: &[&str]) -> bool {
-        let is_listed = |step: &Step| {
-            let name = step.operands.first().and_then(Expression::literal).and_then(json::unquote);
-            step.operator == Operator::Index && name.is_some_and(|name| properties.contains(&&*name))
-        };
-        (self.first == Term::Item && !self.steps.first().is_some_and(is_listed))
+        (self.first == Term::Item && self.first_name().is_none_or(|name| !properties.contains(&&*name)))
             || self.children_mut().into_iter().any(|child| child.reads_other_than(properties))
+    }
+
+    /// Whether it may read the item's `_ts` or its deadline, which can change with no new revision. It changes nothing.
+    pub fn reads_times(&mut self) -> bool {
+        matches!(self.first, Term::ItemFunction(ItemFunction::ExpireTime, _))
+            || (self.first == Term::Item && self.first_name().is_none_or(|name| name == "_ts"))
+            || self.children_mut().into_iter().any(Self::reads_times)
+    }
+
+    /// The property that its first step takes, if that is known.
+    fn first_name(&self) -> Option<Cow<'_, str>> {
+        let step = self.steps.first().filter(|step| step.operator == Operator::Index)?;
+        json::unquote(step.operands.first()?.literal()?)
     }
 
     /// The expressions directly inside this one.

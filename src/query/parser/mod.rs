@@ -15,7 +15,7 @@ use winnow::stream::{Stateful, TokenSlice};
 use super::budget::{Allowance, Budget};
 use super::lexer::{self, Kind};
 use super::limits::MAX_TEXT_BYTES;
-use super::syntax::{Expression, Name, Operator, Origin, SortKey, Source, Statement, Term};
+use super::syntax::{Expression, Name, Operator, Origin, Parameter, SortKey, Source, Statement, Term};
 use super::{QueryError, bind};
 use crate::model::json::{self, Number};
 use expression::{expression, object, path};
@@ -34,7 +34,7 @@ const MAX_KEYS: usize = 32;
 pub struct Checked<T> {
     pub syntax: T,
     /// Compact JSON texts, by [`Term::Parameter`].
-    pub parameters: Vec<String>,
+    pub parameters: Vec<Parameter>,
     /// For `RAND()`. It also tells apart two runs of one query.
     pub random_seed: u64,
 }
@@ -107,7 +107,8 @@ fn parse<T>(
         Failure::Refused(error) => *error,
         Failure::Declined => unexpected(&input, "something else"),
     })?;
-    Ok(Checked { syntax, parameters: values, random_seed: rand::random() })
+    let parameters = values.into_iter().map(|json| Parameter { json, set: Default::default() }).collect();
+    Ok(Checked { syntax, parameters, random_seed: rand::random() })
 }
 
 fn end(input: &Input<'_>, expected: &str) -> Parsed<()> {

@@ -7,6 +7,7 @@ mod joins;
 mod limits;
 mod prefilter;
 mod properties;
+mod sets;
 mod statements;
 
 use super::{Query, QueryError, page::Page};

@@ -13,7 +13,7 @@ const MOST_SEQUELS: usize = 256;
 pub struct SequelId {
     /// A hash of the query, and of what its first page drew.
     pub query: u128,
-    /// If any write ends the sequel: the sum of the shards' last revisions, and of their settings'.
+    /// If any new revision ends the sequel: the sum of the shards' last ones.
     pub revisions: Option<u64>,
 }
 

@@ -251,12 +251,12 @@ impl QueryRequest {
         Ok(query.start(self.page_size, self.resume.as_deref(), now.0)?)
     }
 
-    /// The same for all the pages of one query. But a group must count every live item, so any write ends its sequel.
+    /// The same for all the pages of one query. But a group must count every live item, so any new revision ends its sequel.
     fn sequel_id(&self, view: &View, run: &Run) -> SequelId {
         let (mut hasher, prefix) = (Xxh3::new(), self.partition.as_ref().map(PartitionKey::prefix));
         (view.first().shard.epoch(), &self.text, &self.parameters, prefix, run.first_page()).hash(&mut hasher);
         self.resources.hash(&mut hasher);
-        let revisions = view.parts.iter().map(|part| part.shard.state.last_revision + part.shard.settings.revision);
+        let revisions = view.parts.iter().map(|part| part.shard.state.last_revision);
         SequelId { query: hasher.digest128(), revisions: run.combines_items().then(|| revisions.sum()) }
     }
 
@@ -297,7 +297,7 @@ impl Scan {
         let may_list = may_prescan(&plan, &run) || (run.streams() && plan.has_range());
         let id = (may_list || run.can_have_sequel()).then(|| request.sequel_id(&view, &run));
         let known = id.filter(|_| run.position().is_some()).and_then(|id| sequels.get(id));
-        // A sequel that any write ends is gathered only if there has been none since the last page.
+        // A sequel that any new revision ends is gathered only if there has been none since the last page.
         let gathers = known.is_some() || !run.combines_items();
         let sequel = known.zip(run.position()).and_then(|(sequel, position)| {
             Some(sequel).filter(|sequel| match place_reached(&view, &run) {
@@ -374,7 +374,7 @@ impl Scan {
             self.feeder.view.first().spend(charge)?;
         }
         let mut sequel = if streams { self.feeder.candidates.list.filter(|_| page.resume.is_some()) } else { sorted };
-        // Its id tells the next page whether there has been a write.
+        // Its id tells the next page whether there has been a new revision.
         sequel = sequel.or_else(|| (combines_items && page.resume.is_some()).then(|| Arc::new(Sequel::abandoned())));
         // A sequel whose remaining items have all gone would give the same empty page for ever.
         let is_still_good = self.follows_sequel && page.resume.is_some() && !page.rows.is_empty();

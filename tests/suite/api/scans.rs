@@ -196,6 +196,7 @@ async fn later_pages_of_groups_and_distinct_rows_read_only_their_items() {
     for text in [
         "SELECT c.n % 857 AS n, COUNT(1) AS count, SUM(c.n) AS sum FROM c GROUP BY c.n % 857",
         "SELECT n, COUNT(1) AS count FROM c JOIN n IN (SELECT VALUE [c.n % 900, c.n % 900, c.n % 899]) GROUP BY n",
+        "SELECT VALUE SUM(c.n) FROM c GROUP BY c.n % 1000 OFFSET 50 LIMIT 870",
         "SELECT DISTINCT VALUE c.n % 857 FROM c",
         "SELECT DISTINCT VALUE c.n % 857 FROM c ORDER BY c.n % 857 DESC",
     ] {
@@ -219,4 +220,20 @@ async fn a_later_page_of_groups_counts_new_items_and_no_expired_ones() {
     };
     let (counts, _) = rows_and_later_charge(&node, text, change).await;
     assert_eq!(counts, [["6"; 300].as_slice(), &["2"; 300], &["3"; 400]].concat());
+}
+
+#[tokio::test]
+async fn an_item_that_a_quiet_touch_moves_to_a_later_group_is_counted_there() {
+    let node = loaded(1).await;
+    let text = "SELECT VALUE COUNT(1) FROM c GROUP BY c._ts, FLOOR(c.n / 6)";
+    let touch = async |page_count| {
+        if page_count == 3 {
+            node.advance(5000);
+            let request =
+                TouchItemRequest { container: node.name(), id: "3000".into(), keep_etag: true, ..Default::default() };
+            node.items().touch_item(request).await.unwrap();
+        }
+    };
+    let (counts, _) = rows_and_later_charge(&node, text, touch).await;
+    assert_eq!(counts.iter().map(|count| count.parse::<usize>().unwrap()).sum::<usize>(), ITEM_COUNT);
 }
