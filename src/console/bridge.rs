@@ -28,8 +28,6 @@ use crate::{
 const BODY_BYTES: usize = 8 << 20;
 /// Each of the API's elements is an object with a few members.
 const MOST_VALUES: usize = 4 * MOST_ELEMENTS;
-/// A larger reply is translated off the runtime's workers, where it would hold up other calls for milliseconds.
-const INLINE_REPLY_BYTES: usize = 32 << 10;
 
 pub async fn call(
     State((service, planes)): State<(Service, Planes)>,
@@ -101,9 +99,7 @@ fn count_values(json: &[u8]) -> usize {
 }
 
 async fn translate(call: Call, framed: Bytes, method: &'static Method) -> Result<Bytes> {
-    let is_small = framed.len() <= INLINE_REPLY_BYTES;
-    let write = move || write(&framed, method);
-    if is_small { write() } else { call.offload(0, write).await? }
+    call.convert_reply(framed.len(), move || write(&framed, method)).await
 }
 
 /// A reply with its zeros and empty lists written out, so that only optional fields can be absent.

@@ -23,7 +23,7 @@ pub const PREFIX_BYTES: usize = 5;
 pub const MESSAGE_BYTES: usize = 4 << 20;
 /// A request that pauses for this long part of the way through loses its share of memory.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// A larger message is inflated or deflated off the runtime's workers.
+/// A larger message is inflated off the runtime's workers.
 const INLINE_GZIP_BYTES: usize = 32 << 10;
 /// A message gets a buffer of its full stated length only once this much of it has come.
 const FIRST_BUFFER_BYTES: usize = 64 << 10;
@@ -152,13 +152,13 @@ impl Framed {
 
 /// Compresses the bytes of a [`Framed`].
 pub async fn compress(call: Call, framed: Bytes) -> Result<Bytes> {
-    let is_small = framed.len() <= INLINE_GZIP_BYTES;
+    let bytes = framed.len();
     let deflate = move || {
         let mut encoder = GzEncoder::new(vec![1; PREFIX_BYTES], Compression::fast());
         let compressed = encoder.write_all(&framed[PREFIX_BYTES..]).and_then(|()| encoder.finish());
         Ok(Framed::finish(compressed.map_err(Error::internal)?).0)
     };
-    if is_small { deflate() } else { call.offload(0, deflate).await? }
+    call.convert_reply(bytes, deflate).await
 }
 
 pub fn malformed(cause: &str) -> Error {

@@ -154,9 +154,11 @@ impl<'a> Scope<'a> {
         let constant = |candidate: &'a Expression| {
             let is_constant = matches!(candidate.first, Term::Literal(_) | Term::Parameter(_))
                 && matches!(candidate.steps[..], [] | [Step { operator: Operator::Negative, .. }]);
+            if !is_constant {
+                return None;
+            }
             let budget = Budget::default();
-            let json =
-                is_constant.then(|| Scope::new(self.constants, &budget, &[], None).evaluate(candidate).ok())???;
+            let json = Scope::new(self.constants, &budget, &[], None).evaluate(candidate).ok().flatten()?;
             Some(Cow::Owned(json.into_owned()))
         };
         if let Some(found) = set.contains(value, || candidates.iter().map(constant), self.budget) {

@@ -21,8 +21,8 @@ pub struct Query {
     /// Without `FROM`, it is evaluated once and reads no item.
     pub(super) reads_items: bool,
     reads_body: bool,
-    /// See [`super::syntax::Expression::reads_times`].
-    pub(super) reads_times: bool,
+    /// Whether it combines items, and [reads their times](super::syntax::Expression::reads_times).
+    pub(super) combines_by_time: bool,
     /// If set, its items have the system properties of Cosmos DB.
     pub(super) container: Option<ContainerRid>,
 }
@@ -54,9 +54,10 @@ impl Query {
         let expressions = subqueries.first_mut().unwrap_or(&mut statement).expressions_mut();
         let reads_body =
             expressions.into_iter().any(|expression| expression.reads_other_than(&PROPERTIES_WITHOUT_BODY));
-        let reads_times = statement.expressions_mut().into_iter().any(|expression| expression.reads_times());
+        let combines_by_time = statement.combines_items()
+            && statement.expressions_mut().into_iter().any(|expression| expression.reads_times());
         Ok(Query {
-            reads_times,
+            combines_by_time,
             subqueries,
             statement,
             parameters,

@@ -98,7 +98,7 @@ impl Run {
         let statement = &self.query.statement;
         self.query.subqueries.is_empty()
             // An item could move to another group with no sign that the sequel is out of date.
-            && !(self.combines_items() && self.query.reads_times)
+            && !self.query.combines_by_time
             && match statement.grouping {
                 Some(_) => !statement.sorts() && !statement.group_by.is_empty(),
                 None => statement.sorts() && (!statement.distinct || statement.sorts_by_selected()),
@@ -107,7 +107,7 @@ impl Run {
 
     /// Whether one row can stand for many items.
     pub fn combines_items(&self) -> bool {
-        self.query.statement.distinct || self.query.statement.grouping.is_some()
+        self.query.statement.combines_items()
     }
 
     /// Notes the rows of the later pages, if there can be any, for [`Self::take_sequel`].

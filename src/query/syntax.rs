@@ -259,6 +259,11 @@ impl Statement {
         self.distinct || !self.order_by.is_empty()
     }
 
+    /// Whether one row can stand for many items.
+    pub fn combines_items(&self) -> bool {
+        self.distinct || self.grouping.is_some()
+    }
+
     pub fn slices(&self) -> bool {
         self.limit.is_some()
     }

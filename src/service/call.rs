@@ -180,6 +180,16 @@ impl Call {
         Ok(AbortOnDropHandle::new(task).await.map_err(Error::internal)??.0)
     }
 
+    /// Does work on a reply of `bytes`. A large one would hold up other calls, so it leaves the runtime's workers.
+    pub async fn convert_reply(
+        &self,
+        bytes: usize,
+        work: impl FnOnce() -> Result<Bytes> + Send + 'static,
+    ) -> Result<Bytes> {
+        const INLINE_BYTES: usize = 32 << 10;
+        if bytes <= INLINE_BYTES { work() } else { self.offload(0, work).await? }
+    }
+
     /// Says how much memory the decoded request takes.
     pub fn with_request_bytes(self, request_bytes: usize) -> Self {
         Self { request_bytes, ..self }

@@ -33,7 +33,7 @@ const MAX_KEYS: usize = 32;
 /// A query or condition whose names are resolved.
 pub struct Checked<T> {
     pub syntax: T,
-    /// Compact JSON texts, by [`Term::Parameter`].
+    /// By [`Term::Parameter`].
     pub parameters: Vec<Parameter>,
     /// For `RAND()`. It also tells apart two runs of one query.
     pub random_seed: u64,

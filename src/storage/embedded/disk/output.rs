@@ -137,10 +137,10 @@ impl<'a> Output<'a> {
     /// Keys with another first byte begin a table, unless the last one is still small. A table of keys that were
     /// written in order then overlaps no other, and compactions need not rewrite it.
     fn begins_other_keys(&self, key: &[u8]) -> bool {
-        let is_before = |writer: &TableWriter| {
+        let should_end = |writer: &TableWriter| {
             writer.last_key().first() != key.first() && writer.bytes() >= self.table_target_bytes / 4
         };
-        self.writer.as_ref().is_some_and(is_before)
+        self.writer.as_ref().is_some_and(should_end)
     }
 
     fn is_table_full(&self) -> bool {
