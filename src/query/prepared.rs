@@ -21,7 +21,7 @@ pub struct Query {
     /// Without `FROM`, it is evaluated once and reads no item.
     pub(super) reads_items: bool,
     reads_body: bool,
-    /// Whether it combines items, and [reads their times](super::syntax::Expression::reads_times).
+    /// Whether its rows can depend on several items, and it [reads their times](super::syntax::Expression::reads_times).
     pub(super) combines_by_time: bool,
     /// If set, its items have the system properties of Cosmos DB.
     pub(super) container: Option<ContainerRid>,
@@ -51,11 +51,10 @@ impl Query {
         let reads_items = innermost(&statement).scans;
         let mut subqueries = Vec::new();
         detach_subqueries(&mut statement, &mut subqueries);
-        let expressions = subqueries.first_mut().unwrap_or(&mut statement).expressions_mut();
-        let reads_body =
-            expressions.into_iter().any(|expression| expression.reads_other_than(&PROPERTIES_WITHOUT_BODY));
-        let combines_by_time = statement.combines_items()
-            && statement.expressions_mut().into_iter().any(|expression| expression.reads_times());
+        let combines = statement.combines_items() || !subqueries.is_empty();
+        let mut expressions = subqueries.first_mut().unwrap_or(&mut statement).expressions_mut();
+        let reads_body = expressions.iter_mut().any(|expression| expression.reads_other_than(&PROPERTIES_WITHOUT_BODY));
+        let combines_by_time = combines && expressions.iter_mut().any(|expression| expression.reads_times());
         Ok(Query {
             combines_by_time,
             subqueries,

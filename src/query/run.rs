@@ -15,7 +15,7 @@ use super::precompute::{self, Precomputer};
 use super::precomputed::Values;
 use super::prefilter::Prefilter;
 use super::scope::{Constants, Scope};
-use super::sequel::Sequel;
+use super::sequel::SequelBuilder;
 use super::stage::{Flow, Stage};
 use super::syntax::Statement;
 use super::value::Value;
@@ -25,13 +25,25 @@ use crate::model::{self, Error, PartitionKey, Schema, SecondaryIndex};
 /// The execution of a query for one page.
 #[derive(Debug)]
 pub struct Run {
-    query: Arc<Query>,
+    pub(super) query: Arc<Query>,
     /// One for each of the query's statements, or none if it streams.
-    stages: Vec<Stage>,
-    pager: Pager,
+    pub(super) stages: Vec<Stage>,
+    pub(super) pager: Pager,
     /// The rest of the scan would change nothing, as when a subquery has reached its limit.
-    has_all_rows: bool,
+    pub(super) has_all_rows: bool,
     prefilter: Option<Arc<Prefilter>>,
+    pub(super) later_rows: LaterRows,
+}
+
+/// For a sequel of [rows](super::SequelKind::Rows).
+#[derive(Debug)]
+pub(super) enum LaterRows {
+    Unknown,
+    Gathering(SequelBuilder),
+    /// The page has been made from one.
+    Replayed {
+        has_more: bool,
+    },
 }
 
 impl Query {
@@ -43,7 +55,14 @@ impl Query {
         if !stages.is_empty() || self.statement.sorts() || self.statement.grouping.is_some() {
             stages.push(Stage::last(&self.statement, &pager)?);
         }
-        Ok(Run { query: Arc::new(self), stages, pager, has_all_rows: false, prefilter: None })
+        Ok(Run {
+            query: Arc::new(self),
+            stages,
+            pager,
+            has_all_rows: false,
+            prefilter: None,
+            later_rows: LaterRows::Unknown,
+        })
     }
 }
 
@@ -88,49 +107,13 @@ impl Run {
         !self.streams() && self.query.subqueries.is_empty()
     }
 
-    /// For a query whose items come in the order of its rows: whether rows at `bound` or later would change nothing.
-    pub fn has_rows_up_to(&mut self, bound: &[u8]) -> bool {
-        self.end_mut().is_some_and(|end| end.as_deref().is_some_and(|end| end <= bound))
-    }
-
-    /// Whether a [`Sequel`] could serve its later pages: whether each row's position follows from any one of its items.
-    pub fn can_have_sequel(&self) -> bool {
-        let statement = &self.query.statement;
-        self.query.subqueries.is_empty()
-            // An item could move to another group with no sign that the sequel is out of date.
-            && !self.query.combines_by_time
-            && match statement.grouping {
-                Some(_) => !statement.sorts() && !statement.group_by.is_empty(),
-                None => statement.sorts() && (!statement.distinct || statement.sorts_by_selected()),
-            }
-    }
-
-    /// Whether one row can stand for many items.
-    pub fn combines_items(&self) -> bool {
-        self.query.statement.combines_items()
-    }
-
-    /// Notes the rows of the later pages, if there can be any, for [`Self::take_sequel`].
-    pub fn begin_sequel(&mut self) {
-        let sequel = (self.can_have_sequel() && !self.pager.is_last()).then(|| Sequel::after(self.pager.position()));
-        if let Some(stage) = self.stages.first_mut() {
-            stage.sequel = sequel;
-        }
-    }
-
-    /// It is whole once the run has seen every item. It is `None` if this page has all the rows.
-    pub fn take_sequel(&mut self) -> Option<Sequel> {
-        let sequel = self.stages.first_mut()?.sequel.take()?;
-        self.end_mut()?.is_some().then(|| sequel.sorted())
-    }
-
-    /// Says that its items will come from `sequel`, and so that the page must end where that does.
-    pub fn follow(&mut self, sequel: &Sequel) {
-        self.end_mut().into_iter().for_each(|end| end.clone_from(&sequel.ceiling));
-    }
-
-    fn end_mut(&mut self) -> Option<&mut Option<Vec<u8>>> {
-        self.stages.first_mut()?.end_mut()
+    /// For a query whose items come in the order of its rows, and no later one of which has a row before `bound`: whether
+    /// those would change nothing. If so, the scan must end.
+    pub fn ends_before(&mut self, bound: &[u8]) -> bool {
+        let Some(stage) = self.stages.first_mut() else { return false };
+        let ends = stage.end_mut().is_some_and(|end| end.as_deref().is_some_and(|end| end <= bound));
+        stage.sequel.iter_mut().filter(|_| ends).for_each(|sequel| sequel.cut_at(bound));
+        ends
     }
 
     /// False without `FROM`, and once `TOP` or `LIMIT` is reached.
@@ -217,27 +200,45 @@ impl Run {
     }
 
     /// Ends the page. `exhausted` says that the scan reached its end.
-    pub fn finish(mut self, mut exhausted: bool) -> Result<Page, QueryError> {
+    pub fn finish(self, exhausted: bool) -> Result<Page, QueryError> {
+        self.finish_with_sequel(exhausted).map(|(page, _)| page)
+    }
+
+    /// The same, with what it has gathered since [`Self::begin_sequel`].
+    pub fn finish_with_sequel(mut self, mut exhausted: bool) -> Result<(Page, Option<SequelBuilder>), QueryError> {
         if !self.query.reads_items {
             let _ = self.take(&[], &[], &ItemView::of_json("{}"), None)?;
             exhausted = true;
         }
         // Part of a scan says nothing about sorted or grouped rows, so that page stays empty.
         if self.streams() || !(exhausted || self.has_all_rows) {
-            return self.pager.finish(!exhausted);
+            return Ok((self.pager.finish(!exhausted)?, None));
         }
+        let mut rows = match self.later_rows {
+            LaterRows::Replayed { has_more } => return Ok((self.pager.finish(has_more)?, None)),
+            LaterRows::Gathering(builder) => Some(builder),
+            LaterRows::Unknown => None,
+        };
+        let items = self.stages.first_mut().and_then(|stage| stage.sequel.take());
         let budget = Budget::new(self.query.allowance);
         let scope = Scope::new(constants(&self.query, &self.pager), &budget, &[], None);
-        let mut has_more = false;
+        let (mut has_more, mut last_position) = (false, Vec::new());
         for (index, statement) in self.query.statements().enumerate() {
             let stage = self.stages.remove(0);
             let mut emit = |position: &[u8], row: Value<'_>| {
+                if let Some(rows) = rows.as_mut().filter(|_| self.stages.is_empty()) {
+                    row.iter().for_each(|row| rows.push(position, row.as_bytes()));
+                    position.clone_into(&mut last_position);
+                    // A pager that is full declines the rest.
+                    return self.pager.offer(position, row).map(|_| Continue(()));
+                }
                 let later = Pipeline { query: &self.query, index: index + 1, stages: &mut self.stages };
                 later.forward(&mut self.pager, &scope, position, row)
             };
             has_more = stage.finish(statement, &scope, &mut emit)?;
         }
-        self.pager.finish(has_more)
+        rows.iter_mut().filter(|_| has_more).for_each(|rows| rows.cut_at(&[&last_position[..], &[0]].concat()));
+        Ok((self.pager.finish(has_more)?, rows.or(items)))
     }
 
     fn push_view(&mut self, key: &[u8], rank: &[u8], item: &ItemView<'_>, ready: Option<Values>) -> Flow {

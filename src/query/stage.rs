@@ -21,7 +21,7 @@ use super::aggregate::Accumulator;
 use super::limits::{MAX_MEMORY_BYTES, MAX_PAGE_BYTES};
 use super::page::Pager;
 use super::scope::Scope;
-use super::sequel::Sequel;
+use super::sequel::SequelBuilder;
 use super::syntax::{Grouping, Statement};
 use super::value::Value;
 use super::window::{ENTRY_OVERHEAD_BYTES, Weigh, Window};
@@ -44,7 +44,7 @@ pub struct Stage {
     groups: Option<Window<Group>>,
     sorter: Option<Sorter>,
     /// While it is set, the position of every row is noted there. Not for sorted groups, which have none yet.
-    pub sequel: Option<Sequel>,
+    pub sequel: Option<SequelBuilder>,
     /// What is left of `OFFSET`, and of `TOP` or `LIMIT`. For the last stage the pager counts these.
     to_skip: u64,
     to_return: Option<u64>,
@@ -107,6 +107,12 @@ impl Stage {
             Some(sorter) => Some(&mut sorter.rows.end),
             None => Some(&mut self.groups.as_mut()?.end),
         }
+    }
+
+    /// Makes the last stage hold the rows of as many pages as fit.
+    pub fn widen(&mut self) {
+        self.groups.iter_mut().for_each(Window::widen);
+        self.sorter.iter_mut().for_each(|sorter| sorter.rows.widen());
     }
 
     /// Takes a row, with a key that no other has.
@@ -240,7 +246,7 @@ impl Sorter {
         scope: &Scope<'_>,
         key: &[u8],
         position: &mut Vec<u8>,
-        mut sequel: Option<&mut Sequel>,
+        mut sequel: Option<&mut SequelBuilder>,
     ) -> Result<(), QueryError> {
         scope.budget.work(STEPS_PER_LOOKUP)?;
         position.clear();

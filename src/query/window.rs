@@ -47,6 +47,11 @@ impl<T: Weigh> Window<T> {
         }
     }
 
+    /// Lets it keep as many entries as its bytes allow.
+    pub fn widen(&mut self) {
+        self.max_entries = self.max_entries.map(|_| usize::MAX);
+    }
+
     pub fn admits(&self, key: &[u8]) -> bool {
         self.after.as_deref() < Some(key) && self.end.as_deref().is_none_or(|end| key < end)
     }

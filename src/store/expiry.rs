@@ -6,6 +6,7 @@
 
 use std::ops::ControlFlow::{self, Break, Continue};
 
+use super::view::{ShardView, View};
 use crate::{
     model::{Header, Index, Position, Result, Shard, Timestamp, Ttl},
     storage::Snapshot,
@@ -54,6 +55,13 @@ pub fn count_expired(snapshot: &dyn Snapshot, shard: &Shard, now: Timestamp) -> 
         count += if items.is_countable() && walked > 0 { snapshot.count(shard, index, from, until)? } else { walked };
     }
     Ok((count, since))
+}
+
+/// How many items of the view's shards are live.
+pub fn count_live(view: &View) -> Result<u64> {
+    let live =
+        |part: &ShardView| Ok(part.shard.state.items.count - count_expired(&*view.snapshot, &part.shard, part.now)?.0);
+    view.parts.iter().map(live).sum()
 }
 
 /// Visits the live items that a new default would expire at once.

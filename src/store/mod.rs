@@ -24,6 +24,7 @@ mod prescan;
 mod relay;
 pub mod restore;
 mod scan;
+mod sequels;
 mod signals;
 mod ticket;
 mod time;

@@ -9,6 +9,7 @@ use std::{
 use super::{
     actor::{Actor, Health},
     relay::Relay,
+    sequels::Sequels,
 };
 use crate::{
     model::{Error, Reason, Result},
@@ -29,7 +30,7 @@ const LONGEST_STOP: Duration = Duration::from_millis(1500);
 pub struct Threads(Vec<JoinHandle<()>>);
 
 impl Threads {
-    pub fn spawn(actor: &Arc<Actor>) -> Result<Self> {
+    pub fn spawn(actor: &Arc<Actor>, sequels: Arc<Sequels>) -> Result<Self> {
         let (mut threads, traits) = (Self::default(), actor.storage.traits());
         let running = Arc::new(());
         let lanes = std::iter::repeat_n(Lane::Fast, traits.writers).chain([Lane::Slow; SLOW_THREADS]);
@@ -43,7 +44,7 @@ impl Threads {
             })?;
         }
         threads.add(actor, "lapsedb-tend", |actor| repeat(actor, || tend(actor)))?;
-        threads.add(actor, "lapsedb-reclaim", |actor| repeat(actor, || reclaim(actor)))?;
+        threads.add(actor, "lapsedb-reclaim", move |actor| repeat(actor, || reclaim(actor, &sequels)))?;
         if traits.shared {
             threads.add(actor, "lapsedb-signals", |actor| {
                 let mut relay = Relay::default();
@@ -140,7 +141,8 @@ fn take_over(actor: &Actor) -> Result<()> {
     Ok(())
 }
 
-fn reclaim(actor: &Actor) -> Duration {
+fn reclaim(actor: &Actor, sequels: &Sequels) -> Duration {
+    sequels.reclaim(actor.time.now());
     if *actor.health.borrow() == Health::Serving
         && let Err(error) = actor.storage.reclaim()
         && !actor.mailbox.is_closed()

@@ -6,7 +6,6 @@
 use std::{
     collections::BTreeSet,
     ops::{Range, RangeInclusive},
-    sync::Arc,
 };
 
 use foldhash::HashSet;
@@ -17,7 +16,7 @@ use super::{
 };
 use crate::{
     model::{Header, Index, ItemKey, Result, Timestamp, json::Number, prefixed},
-    query::{IndexAccess, IndexOrder, Sequel, entry, order},
+    query::{IndexAccess, IndexOrder, SequelReader, entry, order},
     store::view::{ShardView, View},
 };
 
@@ -39,8 +38,7 @@ pub enum Stream {
         part: usize,
         after: Option<ItemKey>,
     },
-    /// With the number of its rows that have been passed.
-    Sequel(Arc<Sequel>, usize),
+    Sequel(SequelReader),
 }
 
 pub struct ByPosition {
@@ -136,11 +134,14 @@ impl ByPosition {
                 let (keys, bound) = stream.next(&*view.snapshot, &view.parts[stream.part].shard, limit)?;
                 (keys.into_iter().map(|key| (stream.part, key)).collect(), bound)
             }
-            Stream::Sequel(sequel, passed) => {
-                let keys = sequel.rows_from(*passed).take(limit);
-                let keys = keys.filter_map(|(_, key)| Some((view.part_of(key)?, ItemKey::from_bytes(key)))).collect();
-                *passed += limit;
-                (keys, sequel.rows_from(*passed).next().map(|(position, _)| position.to_vec()))
+            Stream::Sequel(reader) => {
+                let mut keys = Vec::with_capacity(limit);
+                for _ in 0..limit {
+                    let Some((_, key)) = reader.peek() else { break };
+                    keys.extend(view.part_of(key).map(|part| (part, ItemKey::from_bytes(key))));
+                    reader.advance()?;
+                }
+                (keys, reader.peek().map(|(position, _)| position.to_vec()))
             }
         };
         if self.may_repeat {

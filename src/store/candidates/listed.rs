@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::{deadlines::Deadlines, entries::take_first};
 use crate::{
     model::{Header, Index, ItemKey, Result, prefixed},
-    query::{Access, Run, Sequel, entry},
+    query::{Access, Run, Sequel, SequelBuilder, SequelReader, entry},
     store::view::View,
 };
 
@@ -30,7 +30,7 @@ pub fn place_reached(view: &View, run: &Run) -> Option<Vec<u8>> {
 
 /// A list that is being made.
 pub struct KeyList {
-    sequel: Sequel,
+    sequel: SequelBuilder,
     after: Option<Vec<u8>>,
     /// How many more keys it may be offered before a scan would be cheaper. `None` once it has been given up.
     room: Option<u64>,
@@ -39,7 +39,7 @@ pub struct KeyList {
 impl KeyList {
     pub fn new(view: &View, run: &Run, most: u64) -> Self {
         let after = place_reached(view, run);
-        Self { sequel: Sequel::after(after.as_deref()), after, room: Some(most) }
+        Self { sequel: SequelBuilder::new(after.as_deref(), None), after, room: Some(most) }
     }
 
     /// Lists the keys of a plan that has a range.
@@ -84,7 +84,7 @@ impl KeyList {
         if !self.has_passed(part, rank) {
             self.sequel.push(&place(part, rank), key.as_bytes());
         }
-        self.room = self.room.and_then(|room| room.checked_sub(1)).filter(|_| self.sequel.ceiling.is_none());
+        self.room = self.room.and_then(|room| room.checked_sub(1)).filter(|_| !self.sequel.is_cut_short());
     }
 
     pub fn abandon(&mut self) {
@@ -97,27 +97,36 @@ impl KeyList {
 
     /// One that was given up is kept too, so that later pages do not try again.
     pub fn finish(self) -> Arc<Sequel> {
-        Arc::new(if self.is_abandoned() { Sequel::abandoned() } else { self.sequel.sorted() })
+        if self.is_abandoned() { Arc::new(Sequel::abandoned()) } else { self.sequel.finish() }
     }
 }
 
 /// Reads a list that is whole.
 pub struct Listed {
-    pub list: Arc<Sequel>,
-    pub after: Option<Vec<u8>>,
+    reader: SequelReader,
+    last_key: Option<ItemKey>,
 }
 
 impl Listed {
+    pub fn new(reader: SequelReader) -> Self {
+        Self { reader, last_key: None }
+    }
+
     /// Up to `limit` items of one shard, or `None` after the last.
     pub fn next(&mut self, view: &View, limit: usize) -> Result<Option<(usize, Vec<Header>)>> {
-        let mut rows: Vec<_> = self.list.rows_after(self.after.as_deref().unwrap_or_default()).take(limit).collect();
-        let Some(&(first, key)) = rows.first() else { return Ok(None) };
-        rows.retain(|(place, _)| place[0] == first[0]);
-        // An item has an entry for each element of an array.
-        rows.dedup();
-        self.after = rows.last().map(|(place, _)| place.to_vec());
-        let Some(part) = view.part_of(key) else { return Ok(Some((0, Vec::new()))) };
-        let keys: Vec<_> = rows.iter().map(|(_, key)| ItemKey::from_bytes(key)).collect();
+        let Some((shard, part)) = self.reader.peek().map(|(place, key)| (place[0], view.part_of(key))) else {
+            return Ok(None);
+        };
+        let mut keys = Vec::new();
+        while let Some((_, key)) = self.reader.peek().filter(|(place, _)| place[0] == shard && keys.len() < limit) {
+            // An item has an entry for each element of an array.
+            if keys.last().or(self.last_key.as_ref()).is_none_or(|last| last.as_bytes() != key) {
+                keys.push(ItemKey::from_bytes(key));
+            }
+            self.reader.advance()?;
+        }
+        self.last_key = keys.last().cloned();
+        let Some(part) = part else { return Ok(Some((0, Vec::new()))) };
         Ok(Some((part, view.snapshot.headers(&view.parts[part].shard, &keys)?.into_iter().flatten().collect())))
     }
 }

@@ -8,7 +8,6 @@ mod by_position;
 mod deadlines;
 mod entries;
 mod listed;
-mod sequels;
 
 use std::sync::Arc;
 
@@ -20,12 +19,11 @@ use self::{
 pub use self::{
     by_position::Chunk,
     listed::{KeyList, place_reached},
-    sequels::{SequelId, Sequels},
 };
 use super::view::View;
 use crate::{
     model::{ItemKey, Result},
-    query::{Access, Plan, Run, Sequel},
+    query::{Access, Plan, Run, Sequel, SequelReader},
 };
 
 pub struct Candidates {
@@ -50,8 +48,14 @@ const LONGEST_CHUNK: usize = 1024;
 const DISK_ORDER_CHUNK: usize = 4096;
 
 impl Candidates {
-    /// For a query that streams, `sequel` is a [`KeyList`]'s.
-    pub fn new(view: &View, plan: &Plan, run: &Run, mut sequel: Option<Arc<Sequel>>) -> Result<Self> {
+    /// A query that streams may have a [`KeyList`]'s `list`, and any other a `sequel` of items.
+    pub fn new(
+        view: &View,
+        plan: &Plan,
+        run: &Run,
+        mut list: Option<Arc<Sequel>>,
+        sequel: Option<SequelReader>,
+    ) -> Result<Self> {
         let mut prefixes = match &plan.partitions {
             None => vec![Vec::new()],
             Some(partitions) => partitions.iter().map(|each| view.prefix(Some(each))).collect::<Result<_>>()?,
@@ -60,12 +64,8 @@ impl Candidates {
         prefixes.dedup();
         let parts = || 0..view.parts.len();
         let after = run.position().unwrap_or_default();
-        let mut list = sequel.take_if(|_| run.streams());
         let source = match (&plan.access, sequel) {
-            (_, Some(sequel)) => {
-                let passed = sequel.count_up_to(after);
-                Source::ByPosition(ByPosition::new(vec![Stream::Sequel(sequel, passed)], true, true))
-            }
+            (_, Some(sequel)) => Source::ByPosition(ByPosition::new(vec![Stream::Sequel(sequel)], true, true)),
             (Access::Index(index), _) if let Some(order) = index.order.filter(|_| index.pins_partition) => {
                 Source::ByPosition(ByPosition::new(
                     Stream::of_index(parts(), index, order, after),
@@ -84,8 +84,8 @@ impl Candidates {
                 if list.is_none() && plan.has_range() {
                     list = Some(KeyList::of_range(view, access, run)?.finish());
                 }
-                match list.clone().filter(|list| list.ceiling.is_none()) {
-                    Some(list) => Source::Listed(Listed { list, after: place_reached(view, run) }),
+                match list.as_ref().and_then(|list| list.after(&place_reached(view, run).unwrap_or_default(), 0)) {
+                    Some(reader) => Source::Listed(Listed::new(reader)),
                     None => Source::ByKey(ByKey::new(view, access, &prefixes, run)?),
                 }
             }

@@ -17,15 +17,16 @@ use super::store::{LongView, Store};
 use crate::{
     clock::Clock,
     model::{Damage, Error, IndexState, Name, PartitionKey, RequestUnits, Result, Schema, Settings, Timestamp},
-    query::{Access, Allowance, Plan, Query, Resources, Run, Sequel},
+    query::{Access, Allowance, Plan, Query, Resources, Run, SequelBuilder, SequelKind},
     quota::{Holder, Permit},
     store::{
-        candidates::{Candidates, SequelId, Sequels, place_reached},
+        candidates::Candidates,
         expiry,
         lanes::LONGEST_WAIT,
         prescan,
         scan::{Batch, Feeder, Judge, Progress, Retrieved},
-        view::{Scope, ShardView, View},
+        sequels::{Paging, Sequels},
+        view::{Scope, View},
     },
 };
 
@@ -78,9 +79,7 @@ struct Scan {
     ahead: Option<Option<Batch>>,
     /// Whether the query must see every candidate, so that reading ahead is never in vain.
     sees_all: bool,
-    /// Under which it leaves a sequel, or a list of keys, for its next page.
-    sequel_id: Option<SequelId>,
-    follows_sequel: bool,
+    paging: Option<Paging>,
 }
 
 impl Store {
@@ -251,13 +250,12 @@ impl QueryRequest {
         Ok(query.start(self.page_size, self.resume.as_deref(), now.0)?)
     }
 
-    /// The same for all the pages of one query. But a group must count every live item, so any new revision ends its sequel.
-    fn sequel_id(&self, view: &View, run: &Run) -> SequelId {
+    /// The same for all the pages of one query.
+    fn identity(&self, view: &View, run: &Run) -> u128 {
         let (mut hasher, prefix) = (Xxh3::new(), self.partition.as_ref().map(PartitionKey::prefix));
         (view.first().shard.epoch(), &self.text, &self.parameters, prefix, run.first_page()).hash(&mut hasher);
-        self.resources.hash(&mut hasher);
-        let revisions = view.parts.iter().map(|part| part.shard.state.last_revision);
-        SequelId { query: hasher.digest128(), revisions: run.combines_items().then(|| revisions.sum()) }
+        (&self.resources, self.skip_damaged).hash(&mut hasher);
+        hasher.digest128()
     }
 
     /// Its plan, and whether it streams.
@@ -288,35 +286,22 @@ impl Scan {
         let plan = run.plan(&settings.schema, usable, request.partition.as_ref());
 
         if matches!(plan.access, Access::Counters) {
-            let live = |part: &ShardView| {
-                Ok(part.shard.state.items.count - expiry::count_expired(&*view.snapshot, &part.shard, part.now)?.0)
-            };
-            run.push_count(view.parts.iter().map(live).sum::<Result<u64>>()?)?;
+            run.push_count(expiry::count_live(&view)?)?;
         }
 
         let may_list = may_prescan(&plan, &run) || (run.streams() && plan.has_range());
-        let id = (may_list || run.can_have_sequel()).then(|| request.sequel_id(&view, &run));
-        let known = id.filter(|_| run.position().is_some()).and_then(|id| sequels.get(id));
-        // A sequel that any new revision ends is gathered only if there has been none since the last page.
-        let gathers = known.is_some() || !run.combines_items();
-        let sequel = known.zip(run.position()).and_then(|(sequel, position)| {
-            Some(sequel).filter(|sequel| match place_reached(&view, &run) {
-                Some(place) => sequel.ceiling.is_some() || sequel.serves(&place, 0),
-                // A sort's that was cut short serves only as long as it has a page to give.
-                None => sequel.serves(position, run.demand()),
-            })
-        });
-        sequel.iter().for_each(|sequel| run.follow(sequel));
-
-        let follows_sequel = sequel.is_some() && !run.streams();
-        let candidates = Candidates::new(&view, &plan, &run, sequel)?;
+        let mut paging = match if may_list { Some(SequelKind::Items) } else { run.sequel_kind() } {
+            Some(kind) => Paging::new(sequels, request.identity(&view, &run), kind, &view, &run)?,
+            None => None,
+        };
+        let list = paging.as_ref().and_then(|paging| paging.key_list(&view, &run));
+        let sequel = paging.as_mut().map_or(Ok(None), |paging| paging.follow(&mut run))?;
+        let candidates = Candidates::new(&view, &plan, &run, list, sequel)?;
         let sees_all = !run.streams() && !candidates.are_sorted();
         if matches!(plan.access, Access::Scan) {
             run.begin_prefilter();
         }
-        if sees_all && gathers {
-            run.begin_sequel();
-        }
+        paging.iter().for_each(|paging| paging.gather(sequels, &view, &mut run));
         let feeder = Feeder::new(view, candidates, run.reads_body());
         let damage = request.skip_damaged.then(Damage::default);
         let judge = Judge {
@@ -327,7 +312,7 @@ impl Scan {
             caller,
             pays_at_end: false,
         };
-        Ok(Self { feeder, judge, plan, deadline, ahead: None, sees_all, sequel_id: id, follows_sequel })
+        Ok(Self { feeder, judge, plan, deadline, ahead: None, sees_all, paging })
     }
 
     /// Reads and judges on one thread. It leaves a batch read ahead if the scan has proved to be a long one.
@@ -358,27 +343,27 @@ impl Scan {
         {
             let time_left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let list = prescan::list_matches(&mut self.feeder, &mut self.judge, clock, time_left)?;
-            self.feeder.change_to(Candidates::new(&self.feeder.view, &self.plan, &self.judge.run, Some(list))?);
+            self.feeder.change_to(Candidates::new(&self.feeder.view, &self.plan, &self.judge.run, Some(list), None)?);
         }
         Ok(())
     }
 
     fn finish(self, exhausted: bool, sequels: &Sequels) -> Result<QueryPage> {
-        let Judge { mut run, mut charge, retrieved, damage, mut pays_at_end, .. } = self.judge;
-        let (streams, sorted) = (run.streams(), run.take_sequel().filter(|_| exhausted).map(Arc::new));
-        let (combines_items, page) = (run.combines_items(), run.finish(exhausted)?);
+        let Judge { run, mut charge, retrieved, damage, mut pays_at_end, .. } = self.judge;
+        let Feeder { view, candidates, .. } = self.feeder;
+        let (streams, is_worth_keeping) = (run.streams(), Paging::is_worth_keeping(&candidates, &run));
+        let (page, gathered) = run.finish_with_sequel(exhausted)?;
         if charge.0 == 0.0 {
             (charge, pays_at_end) = (RequestUnits::LOOKUP, true);
         }
         if pays_at_end {
-            self.feeder.view.first().spend(charge)?;
+            view.first().spend(charge)?;
         }
-        let mut sequel = if streams { self.feeder.candidates.list.filter(|_| page.resume.is_some()) } else { sorted };
-        // Its id tells the next page whether there has been a new revision.
-        sequel = sequel.or_else(|| (combines_items && page.resume.is_some()).then(|| Arc::new(Sequel::abandoned())));
-        // A sequel whose remaining items have all gone would give the same empty page for ever.
-        let is_still_good = self.follows_sequel && page.resume.is_some() && !page.rows.is_empty();
-        self.sequel_id.filter(|_| !is_still_good).into_iter().for_each(|id| sequels.set(id, sequel.take()));
+        if let Some(paging) = self.paging {
+            let gathered = gathered.filter(|_| is_worth_keeping && page.resume.is_some());
+            let sequel = if streams { candidates.list } else { gathered.map(SequelBuilder::finish) };
+            paging.finish(sequels, &view, &page, sequel);
+        }
         Ok(QueryPage { damage: damage.unwrap_or_default(), rows: page.rows, resume: page.resume, charge, retrieved })
     }
 }

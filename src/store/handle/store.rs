@@ -10,11 +10,11 @@ use prometheus_client::metrics::histogram::Histogram;
 
 use crate::store::{
     actor::{Actor, Health},
-    candidates::Sequels,
     command::{Answer, Command, Request},
     lanes::{Lanes, Slots},
     local::Local,
     pool::Pool,
+    sequels::Sequels,
     ticket::Ticket,
     time::{self, Time},
     upkeep::Threads,
@@ -58,7 +58,7 @@ impl Store {
     /// Opens the store and starts its threads, which run until [`Self::close`].
     pub fn start(storage: Box<dyn Storage>, clock: Clock, accept_clock: bool) -> Result<Self> {
         let store = Self::open(storage, clock, accept_clock)?;
-        *store.inner.threads.lock() = Threads::spawn(&store.inner.actor)?;
+        *store.inner.threads.lock() = Threads::spawn(&store.inner.actor, store.inner.sequels.clone())?;
         Ok(store)
     }
 

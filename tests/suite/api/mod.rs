@@ -19,6 +19,7 @@ mod health;
 mod indexes;
 mod items;
 mod keys;
+mod later_pages;
 mod limits;
 mod metrics;
 mod plans;

@@ -4,7 +4,7 @@ use lapsedb::proto::*;
 
 use super::*;
 
-const ITEM_COUNT: usize = 6000;
+pub const ITEM_COUNT: usize = 6000;
 
 /// One in a hundred is rare. Their `ttl` puts them in either index of countdowns, or in none.
 fn numbered(id: usize, version: usize) -> String {
@@ -12,7 +12,7 @@ fn numbered(id: usize, version: usize) -> String {
     format!(r#"{{"id":"{id}","n":{},"rare":{rare}{ttl}}}"#, (id + version) % ITEM_COUNT)
 }
 
-async fn loaded(shard_count: i32) -> Node {
+pub async fn loaded(shard_count: i32) -> Node {
     let node = with_container(sharded(shard_count, 600)).await;
     node.load((0..ITEM_COUNT).map(|id| numbered(id, 0))).await;
     node
@@ -171,69 +171,4 @@ async fn items_that_are_evaluated_on_other_threads_give_the_same_pages() {
     }
     let (serverless, provisioned) = answers.split_at(texts.len());
     serverless.iter().zip(provisioned).for_each(|(one, other)| assert!(one == other, "{}", one.0));
-}
-
-/// The rows of all pages of 100, and the charge of the dearest page after the second.
-async fn rows_and_later_charge(node: &Node, text: &str, mut between: impl AsyncFnMut(usize)) -> (Vec<String>, f64) {
-    let mut request =
-        QueryItemsRequest { container: node.name(), query: text.to_owned(), page_size: 100, ..Default::default() };
-    let (mut rows, mut charges) = (Vec::new(), Vec::new());
-    loop {
-        let page = node.items().query_items(request.clone()).await.unwrap().into_inner();
-        rows.extend(page.rows);
-        charges.push(page.request_charge);
-        if page.next_page_token.is_empty() {
-            return (rows, charges.into_iter().skip(2).fold(0.0, f64::max));
-        }
-        request.page_token = page.next_page_token;
-        between(charges.len()).await;
-    }
-}
-
-#[tokio::test]
-async fn later_pages_of_groups_and_distinct_rows_read_only_their_items() {
-    let node = loaded(3).await;
-    for text in [
-        "SELECT c.n % 857 AS n, COUNT(1) AS count, SUM(c.n) AS sum FROM c GROUP BY c.n % 857",
-        "SELECT n, COUNT(1) AS count FROM c JOIN n IN (SELECT VALUE [c.n % 900, c.n % 900, c.n % 899]) GROUP BY n",
-        "SELECT VALUE SUM(c.n) FROM c GROUP BY c.n % 1000 OFFSET 50 LIMIT 870",
-        "SELECT DISTINCT VALUE c.n % 857 FROM c",
-        "SELECT DISTINCT VALUE c.n % 857 FROM c ORDER BY c.n % 857 DESC",
-    ] {
-        let whole =
-            QueryItemsRequest { container: node.name(), query: text.into(), page_size: 1000, ..Default::default() };
-        let whole = node.items().query_items(whole).await.unwrap().into_inner().rows;
-        let (rows, charge) = rows_and_later_charge(&node, text, async |_| {}).await;
-        assert!(rows.len() >= 857 && rows == whole, "{text}");
-        assert!((100.0..1500.0).contains(&charge), "{text}: {charge}");
-    }
-}
-
-#[tokio::test]
-async fn a_later_page_of_groups_counts_new_items_and_no_expired_ones() {
-    let node = loaded(3).await;
-    let text = "SELECT VALUE COUNT(1) FROM c GROUP BY FLOOR(c.n / 6)";
-    let change = async |page_count| match page_count {
-        3 => node.advance(900_000),
-        6 => node.load((0..1000).map(|group| format!(r#"{{"id":"new-{group}","n":{}}}"#, 6 * group))).await,
-        _ => {}
-    };
-    let (counts, _) = rows_and_later_charge(&node, text, change).await;
-    assert_eq!(counts, [["6"; 300].as_slice(), &["2"; 300], &["3"; 400]].concat());
-}
-
-#[tokio::test]
-async fn an_item_that_a_quiet_touch_moves_to_a_later_group_is_counted_there() {
-    let node = loaded(1).await;
-    let text = "SELECT VALUE COUNT(1) FROM c GROUP BY c._ts, FLOOR(c.n / 6)";
-    let touch = async |page_count| {
-        if page_count == 3 {
-            node.advance(5000);
-            let request =
-                TouchItemRequest { container: node.name(), id: "3000".into(), keep_etag: true, ..Default::default() };
-            node.items().touch_item(request).await.unwrap();
-        }
-    };
-    let (counts, _) = rows_and_later_charge(&node, text, touch).await;
-    assert_eq!(counts.iter().map(|count| count.parse::<usize>().unwrap()).sum::<usize>(), ITEM_COUNT);
 }
