@@ -126,7 +126,7 @@ impl<'a> Analysis<'a> {
     fn test(&self, part: Part<'_>) -> Option<Constraint> {
         let (left, last) = match (part.steps.split_last(), part.first) {
             (Some((last, steps)), first) if last.operator != Operator::Index => (Part { first, steps }, last),
-            (None, Term::Call(function, arguments)) => return self.call(function.name, arguments),
+            (None, Term::Call(function, arguments, _)) => return self.call(function.name, arguments),
             _ => return Some((self.subject(part)?, Values::OneOf(vec!["true".to_owned()]))),
         };
         let operands = || last.operands.iter().map(|operand| self.constant(operand.into())).collect::<Option<Vec<_>>>();
@@ -238,7 +238,7 @@ fn is_constant(Part { first, steps }: Part<'_>) -> bool {
     let all = |expressions: &[Expression]| expressions.iter().all(|expression| is_constant(expression.into()));
     let is_first_constant = match first {
         Term::Literal(_) | Term::Parameter(_) => true,
-        Term::Array(inner) | Term::Call(_, inner) => all(inner),
+        Term::Array(inner) | Term::Call(_, inner, _) => all(inner),
         Term::Object(members) => members.iter().all(|(_, value)| is_constant(value.into())),
         _ => false,
     };

@@ -9,7 +9,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::budget::Budget;
 use super::item::ItemView;
 use super::scope::Scope;
-use super::syntax::{Expression, ItemFunction, Operator, Parameter, Step, Term};
+use super::set::{LazySet, ValueSet};
+use super::syntax::{Expression, ItemFunction, Operator, Step, Term};
 use super::value::{self, Builder, Value, View, and, not, or};
 use super::{QueryError, function, like};
 use crate::model::json::{self, Number, Reader};
@@ -83,7 +84,7 @@ impl<'a> Scope<'a> {
                 let members = members.iter().map(|(name, value)| (name.as_str(), value));
                 return self.compose(Builder::object(self.budget), members);
             }
-            Term::Call(function, arguments) => return self.call(function, arguments),
+            Term::Call(function, arguments, set) => return self.call(function, arguments, set),
             Term::Match(pattern, text) => {
                 let found = value::string(&self.evaluate(text)?).map(|text| pattern.is_match(&text, self.budget));
                 return found.transpose().map(value::from_truth);
@@ -93,23 +94,9 @@ impl<'a> Scope<'a> {
         Ok(json.map(Cow::Borrowed))
     }
 
-    fn call(&self, function: &function::Function, arguments: &'a [Expression]) -> Evaluated<'a> {
-        if let [Expression { first: Term::Parameter(index), steps }, wanted] = arguments
-            && let Some(Parameter { json, set }) = self.constants.parameters.get(*index)
-            && function.name == "ARRAY_CONTAINS"
-            && steps.is_empty()
-            && json.starts_with('[')
-        {
-            let (wanted, elements) =
-                (self.evaluate(wanted)?, || json::children(json).map(|each| Some(each.value.into())));
-            return match set.contains(&wanted, elements, self.budget) {
-                Some(found) => Ok(value::from_truth(Some(found))),
-                None => {
-                    let list = Some(json.into());
-                    self.charge_for(&list)?;
-                    function.call(&[list, wanted], self.constants.now_millis, self.budget)
-                }
-            };
+    fn call(&self, function: &function::Function, arguments: &'a [Expression], set: &LazySet) -> Evaluated<'a> {
+        if let Some(found) = self.search_constants(function, arguments, set)? {
+            return Ok(found);
         }
         let mut values = SmallVec::<[_; 3]>::new();
         for argument in arguments {
@@ -120,6 +107,49 @@ impl<'a> Scope<'a> {
             });
         }
         function.call(&values, self.constants.now_millis, self.budget)
+    }
+
+    /// The value of `ARRAY_CONTAINS` and its kin where one side is a long list of constants. `None` if it is another call.
+    fn search_constants(
+        &self,
+        function: &function::Function,
+        arguments: &'a [Expression],
+        set: &LazySet,
+    ) -> Result<Option<Value<'a>>, QueryError> {
+        let found = match (function.name, arguments) {
+            ("ARRAY_CONTAINS", [Expression { first, steps }, wanted]) if steps.is_empty() => {
+                let set = match first {
+                    Term::Array(elements) => self.set_of(set, elements),
+                    Term::Parameter(index) => self
+                        .constants
+                        .parameters
+                        .get(*index)
+                        .and_then(|list| list.set.of_array(&list.json, self.budget)),
+                    _ => None,
+                };
+                let Some(set) = set else { return Ok(None) };
+                self.evaluate(wanted)?.map(|wanted| set.contains(&wanted, self.budget)).transpose()?
+            }
+            (name @ ("ARRAY_CONTAINS_ANY" | "ARRAY_CONTAINS_ALL"), [array, wanted @ ..]) => {
+                let Some(set) = self.set_of(set, wanted) else { return Ok(None) };
+                let (array, needed) = (self.evaluate(array)?, if name == "ARRAY_CONTAINS_ALL" { set.len() } else { 1 });
+                let array = array.filter(|json| json.starts_with('['));
+                array.map(|array| set.shares(&array, needed, self.budget)).transpose()?
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(value::from_truth(found)))
+    }
+
+    fn set_of<'s>(&self, set: &'s LazySet, elements: &[Expression]) -> Option<&'s ValueSet> {
+        let constant = |element: &Expression| {
+            let is_constant = matches!(element.first, Term::Literal(_) | Term::Parameter(_))
+                && matches!(element.steps[..], [] | [Step { operator: Operator::Negative, .. }]);
+            let budget = Budget::default();
+            let scope = Scope::new(self.constants, &budget, &[], None);
+            is_constant.then(|| Some(scope.evaluate(element).ok()??.into_owned().into()))?
+        };
+        set.get(|| elements.iter().map(constant), self.budget)
     }
 
     /// Builds an array or object from those of its children that are defined.
@@ -151,18 +181,8 @@ impl<'a> Scope<'a> {
     }
 
     fn is_among(&self, value: &Value<'_>, Step { operands: candidates, set, .. }: &'a Step) -> Evaluated<'a> {
-        let constant = |candidate: &'a Expression| {
-            let is_constant = matches!(candidate.first, Term::Literal(_) | Term::Parameter(_))
-                && matches!(candidate.steps[..], [] | [Step { operator: Operator::Negative, .. }]);
-            if !is_constant {
-                return None;
-            }
-            let budget = Budget::default();
-            let json = Scope::new(self.constants, &budget, &[], None).evaluate(candidate).ok().flatten()?;
-            Some(Cow::Owned(json.into_owned()))
-        };
-        if let Some(found) = set.contains(value, || candidates.iter().map(constant), self.budget) {
-            return Ok(value::from_truth(Some(found)));
+        if let Some(set) = self.set_of(set, candidates) {
+            return value.as_deref().map(|value| set.contains(value, self.budget)).transpose().map(value::from_truth);
         }
         let value = View::of(value.as_deref());
         let mut found = Some(false);

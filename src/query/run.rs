@@ -266,15 +266,15 @@ fn constants<'a>(query: &'a Query, pager: &Pager) -> Constants<'a> {
 /// Gives the pager those rows of one item that no earlier page had.
 fn stream(statement: &Statement, item: &Scope<'_>, pager: &mut Pager) -> Flow {
     let Some(mut taken) = pager.enter_item(item.key) else { return Ok(Break(())) };
-    let mut count = 0;
-    // It counts on when the page is full, so that a join that explodes is refused on its first page.
+    let (mut count, is_first_page) = (0, taken == 0);
     let _ = item.each_row(statement, &mut |row| {
         if count == taken && !pager.is_full() {
             let is_taken = row.budget.releasing(|| pager.take(item.key, row.value_of(&statement.projection)?))?;
             taken += u32::from(is_taken);
         }
         count += 1;
-        Ok(Continue(()))
+        // It counts on when its first page is full, so that a join that explodes is refused there.
+        Ok(if count > taken && !is_first_page { Break(()) } else { Continue(()) })
     })?;
     Ok(pager.leave_item(item.key, taken, count))
 }

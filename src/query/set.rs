@@ -1,25 +1,23 @@
-//! Long lists of constants, as in `IN (...)` and `ARRAY_CONTAINS(@list, ...)`, made into hash sets. A search through
+//! Long lists of constants, as `IN` and `ARRAY_CONTAINS` and its kin take them, made into hash sets. A search through
 //! one for each item would make the time of a scan grow with the product of the two counts.
 
 use std::sync::OnceLock;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
-use super::{
-    budget::Budget,
-    order,
-    value::{Value, View},
-};
+use super::{QueryError, budget::Budget, order, value::Value};
+use crate::model::json;
 
 /// A shorter list is as quick to search.
 const FEWEST_ELEMENTS: usize = 8;
-/// A longer value is left to the search, which need not read one of another type.
-const LONGEST_VALUE_BYTES: usize = 1024;
+/// A list with a longer element is left to the search.
+const LONGEST_ELEMENT_BYTES: usize = 1024;
+/// No way to spell a string is more than this many times as long as another.
+const LONGEST_ESCAPE: usize = r"\u0000".len();
 
-/// The [identities](order::push_identity) of a list's elements, from when it is first used. A list that is short, or
-/// has an element that is no constant, has none.
+/// A list's set, from when it is first used. A list that is short, or has an element that is no constant, has none.
 #[derive(Clone, Debug, Default)]
-pub struct LazySet(OnceLock<Option<Box<HashSet<Vec<u8>>>>>);
+pub struct LazySet(OnceLock<Option<Box<ValueSet>>>);
 
 /// It is only a cache, so it does not tell two expressions apart.
 impl PartialEq for LazySet {
@@ -28,29 +26,77 @@ impl PartialEq for LazySet {
     }
 }
 
+#[derive(Clone, Debug, Default)]
+pub struct ValueSet {
+    /// A number for the [identity](order::push_identity) of each distinct element.
+    numbers: HashMap<Vec<u8>, usize>,
+    has_composites: bool,
+}
+
 impl LazySet {
-    /// Whether the list has the value, or `None` if the caller must search it. An element that is no constant is `None`.
-    pub fn contains<'a, Elements: Iterator<Item = Value<'a>>>(
+    /// `None` if the caller must search the list. An element that is no constant is `None`.
+    pub fn get<'a, Elements: Iterator<Item = Value<'a>>>(
         &self,
-        value: &Value<'_>,
         elements: impl FnOnce() -> Elements,
         budget: &Budget,
-    ) -> Option<bool> {
+    ) -> Option<&ValueSet> {
         // Making the set is charged to no item, so it is not for work that must be brief, such as a write's condition.
-        let set = if budget.is_ample() { self.0.get_or_init(|| collect(elements())) } else { self.0.get()? };
-        Some(set.as_ref()?.contains(&identity(value, budget)?))
+        let set = if budget.is_ample() { self.0.get_or_init(|| ValueSet::of(elements())) } else { self.0.get()? };
+        set.as_deref()
+    }
+
+    /// The same for the elements of a JSON text, if that is an array.
+    pub fn of_array(&self, json: &str, budget: &Budget) -> Option<&ValueSet> {
+        let elements = || json::children(json).map(|element| Some(element.value.into()));
+        json.starts_with('[').then(|| self.get(elements, budget))?
     }
 }
 
-fn collect<'a>(elements: impl Iterator<Item = Value<'a>>) -> Option<Box<HashSet<Vec<u8>>>> {
-    let budget = Budget::default();
-    let set: HashSet<_> = elements.map(|element| identity(&element, &budget)).collect::<Option<_>>()?;
-    (set.len() >= FEWEST_ELEMENTS).then(|| Box::new(set))
+impl ValueSet {
+    fn of<'a>(elements: impl Iterator<Item = Value<'a>>) -> Option<Box<Self>> {
+        let (mut set, mut count, budget) = (Self::default(), 0, Budget::default());
+        for element in elements {
+            let json = element.filter(|json| json.len() <= LONGEST_ELEMENT_BYTES)?;
+            let number = set.numbers.len();
+            set.numbers.entry(identity(&json, &budget).ok()?).or_insert(number);
+            set.has_composites |= json.starts_with(['[', '{']);
+            count += 1;
+        }
+        (count >= FEWEST_ELEMENTS).then(|| Box::new(set))
+    }
+
+    /// How many distinct elements it has.
+    pub fn len(&self) -> usize {
+        self.numbers.len()
+    }
+
+    pub fn contains(&self, json: &str, budget: &Budget) -> Result<bool, QueryError> {
+        self.find(json, budget).map(|number| number.is_some())
+    }
+
+    /// Whether an array has at least `count` of its distinct elements.
+    pub fn shares(&self, array: &str, count: usize, budget: &Budget) -> Result<bool, QueryError> {
+        let mut shared = HashSet::default();
+        for element in json::children(array) {
+            shared.extend(self.find(element.value, budget)?);
+            if shared.len() >= count {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// It does not read a large value that cannot be equal to any element.
+    fn find(&self, json: &str, budget: &Budget) -> Result<Option<usize>, QueryError> {
+        let is_long_string = json.starts_with('"') && json.len() > LONGEST_ESCAPE * LONGEST_ELEMENT_BYTES;
+        if is_long_string || (json.starts_with(['[', '{']) && !self.has_composites) {
+            return Ok(None);
+        }
+        Ok(self.numbers.get(&identity(json, budget)?).copied())
+    }
 }
 
-fn identity(value: &Value<'_>, budget: &Budget) -> Option<Vec<u8>> {
-    let is_defined =
-        |json: &&str| json.len() <= LONGEST_VALUE_BYTES && !matches!(View::of(Some(json)), View::Undefined);
-    let (json, mut identity) = (value.as_deref().filter(is_defined)?, Vec::with_capacity(32));
-    order::push_identity(&mut identity, Some(json), budget).ok().map(|()| identity)
+fn identity(json: &str, budget: &Budget) -> Result<Vec<u8>, QueryError> {
+    let mut identity = Vec::with_capacity(32);
+    order::push_identity(&mut identity, Some(json), budget).map(|()| identity)
 }

@@ -103,7 +103,8 @@ pub enum Term {
     Array(Vec<Expression>),
     /// Quoted names, and their values.
     Object(Vec<(String, Expression)>),
-    Call(&'static Function, Vec<Expression>),
+    /// The set is of the constants among which it searches, if it is one of the functions that do.
+    Call(&'static Function, Vec<Expression>, LazySet),
     /// `RegexMatch` with a constant pattern, which is compiled once.
     Match(Box<Pattern>, Box<Expression>),
     Subquery(Reduction, Box<Statement>),
@@ -193,7 +194,7 @@ impl Term {
     /// The expressions directly inside it.
     pub fn children_mut(&mut self) -> Vec<&mut Expression> {
         match self {
-            Self::Array(inner) | Self::Call(_, inner) => inner.iter_mut().collect(),
+            Self::Array(inner) | Self::Call(_, inner, _) => inner.iter_mut().collect(),
             Self::Object(members) => members.iter_mut().map(|(_, value)| value).collect(),
             Self::Match(_, inner) | Self::Aggregate(_, inner) => vec![inner],
             Self::Subquery(_, statement) => statement.expressions_mut(),

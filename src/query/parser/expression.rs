@@ -329,7 +329,7 @@ fn function_call(
         let pattern = compiled.map_err(|problem| invalid(input, name, &problem))?;
         return Ok(Term::Match(Box::new(pattern), Box::new(arguments.swap_remove(0))));
     }
-    Ok(Term::Call(function, arguments))
+    Ok(Term::Call(function, arguments, Default::default()))
 }
 
 fn item_call(input: &mut Input<'_>, function: ItemFunction) -> Parsed<Expression> {

@@ -9,7 +9,8 @@ const VALUES: &str = r#"null true false 0 -0.0 1 1.0 1e0 -1 0.1 9007199254740992
 #[test]
 fn a_long_list_answers_as_its_comparisons_do() {
     let long = format!(r#""{}""#, "x".repeat(2000));
-    let values: Vec<&str> = VALUES.split_whitespace().chain([&long[..]]).collect();
+    let [plain, escaped] = ["x", r"\u0078"].map(|letter| format!(r#""{}""#, letter.repeat(1000)));
+    let values: Vec<&str> = VALUES.split_whitespace().chain([&long[..], &plain, &escaped]).collect();
     let items = store(values.iter().map(|value| format!(r#"{{"v":{value}}}"#)).chain(["{}".to_owned()]));
     for value in values {
         let list = format!("{value},-5,11,12,13,14,15,16,17");
@@ -19,7 +20,22 @@ fn a_long_list_answers_as_its_comparisons_do() {
             page(&query, &items, 100, usize::MAX, None).unwrap().rows
         };
         assert_eq!(rows(&format!("c.v IN ({})", list.replacen(value, "@one", 1))), rows("c.v = @one"), "{value}");
-        assert_eq!(rows("ARRAY_CONTAINS(@list, c.v)"), rows("ARRAY_CONTAINS([@list][0], c.v)"), "{value}");
+        let constants = list.replacen(value, "@one", 1);
+        for array in ["@list", &format!("[{constants}]")] {
+            assert_eq!(
+                rows(&format!("ARRAY_CONTAINS({array}, c.v)")),
+                rows("ARRAY_CONTAINS([@list][0], c.v)"),
+                "{value}"
+            );
+        }
+        for array in
+            ["c.v", "[c.v]", "[c.v, -5, -5.0, 11, 12, 13, 14, 15, 16]", "[17, 16, 15, 14, 13, 12, 11, -5, c.v]"]
+        {
+            for name in ["ARRAY_CONTAINS_ANY", "ARRAY_CONTAINS_ALL"] {
+                let searched = rows(&format!("{name}({array}, {constants}, 10 + 1)"));
+                assert_eq!(rows(&format!("{name}({array}, {constants}, 11)")), searched, "{name} {array} {value}");
+            }
+        }
     }
 }
 
@@ -28,7 +44,16 @@ fn a_list_is_read_once_and_only_by_a_query_that_may_take_its_time() {
     let (set, small) = (LazySet::default(), Budget::new(Allowance::SMALL));
     let elements = || (0..10_000).map(|number| Some(number.to_string().into()));
     let unread = || -> std::iter::Empty<_> { panic!("the list was read") };
-    assert_eq!(set.contains(&Some("7".into()), unread, &small), None);
-    assert_eq!(set.contains(&Some("7".into()), elements, &Budget::default()), Some(true));
-    assert_eq!(set.contains(&Some("-7".into()), unread, &small), Some(false));
+    assert!(set.get(unread, &small).is_none());
+    assert_eq!(set.get(elements, &Budget::default()).map(|set| set.len()), Some(10_000));
+    assert_eq!(set.get(unread, &small).map(|set| set.len()), Some(10_000));
+}
+
+#[test]
+fn an_array_is_read_once_however_many_constants_are_looked_for() {
+    let numbers = |range: std::ops::Range<u32>| range.map(|number| number.to_string()).collect::<Vec<_>>().join(",");
+    let items = store([format!(r#"{{"v":[{}]}}"#, numbers(0..20_000))]);
+    let (absent, present) = (numbers(20_000..22_000), numbers(18_000..20_000));
+    let text = format!("SELECT VALUE [ARRAY_CONTAINS_ANY(c.v, {absent}), ARRAY_CONTAINS_ALL(c.v, {present})] FROM c");
+    assert_eq!(page(&Query::parse(&text, &[]).unwrap(), &items, 100, usize::MAX, None).unwrap().rows, ["[false,true]"]);
 }
