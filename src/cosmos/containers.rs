@@ -1,5 +1,7 @@
 //! Containers, and what each has beside its items: one partition key range, and no conflicts.
 
+use std::sync::Arc;
+
 use http::StatusCode;
 use serde_json::{Value, json};
 
@@ -123,10 +125,10 @@ pub async fn delete(request: &Request<'_>, names: &Names) -> Result<Reply> {
 
 pub async fn list(request: &Request<'_>, names: &Names) -> Result<Reply> {
     let database = request.catalog.database(&names.database(request).await?).await?.name;
-    let containers =
-        request.catalog.containers_in(&database).await?.iter().map(|settings| resource(settings)).collect();
-    let page =
-        listing::list(request, DatabaseRid::of(&database).to_string(), "DocumentCollections", containers).await?;
+    let with_id = |settings: Arc<Settings>| (settings.name.container.split_database().1.to_owned(), settings);
+    let containers = request.catalog.containers_in(&database).await?.into_iter().map(with_id).collect();
+    let parent = DatabaseRid::of(&database).to_string();
+    let page = listing::list(request, parent, "DocumentCollections", containers, |settings| resource(settings)).await?;
     Ok(with_database_path(page, &database))
 }
 
@@ -158,7 +160,7 @@ pub async fn list_conflicts(request: &Request<'_>, names: &Names) -> Result<Repl
     if request.is_unrouted_query() && !request.may_cross_partitions() {
         return Err(crosses_partitions());
     }
-    listing::list(request, names.container(request).await?.rid.to_string(), "Conflicts", Vec::new()).await
+    listing::list(request, names.container(request).await?.rid.to_string(), "Conflicts", Vec::new(), Value::clone).await
 }
 
 pub fn no_conflict() -> Error {

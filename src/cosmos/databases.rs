@@ -48,8 +48,8 @@ pub async fn read(request: &Request<'_>, names: &Names) -> Result<Reply> {
 }
 
 pub async fn list(request: &Request<'_>) -> Result<Reply> {
-    let databases = request.catalog.databases().await?;
-    listing::list(request, String::new(), "Databases", databases.iter().map(resource).collect()).await
+    let databases = request.catalog.databases().await?.into_iter().map(|each| (each.name.to_string(), each));
+    listing::list(request, String::new(), "Databases", databases.collect(), resource).await
 }
 
 pub async fn delete(request: &Request<'_>, names: &Names) -> Result<Reply> {

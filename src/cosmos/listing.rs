@@ -56,8 +56,15 @@ pub fn page_request(request: &Request) -> Result<PageRequest> {
     })
 }
 
-/// A page of `resources`, which are in order of their ids, under the member `list`.
-pub async fn list(request: &Request<'_>, parent: String, list: &str, mut resources: Vec<Value>) -> Result<Reply> {
+/// A page of resources in order of their ids, under the member `list`. `all` has the id of each, and what `resource`
+/// makes it from if the page gets that far.
+pub async fn list<T: Send + 'static>(
+    request: &Request<'_>,
+    parent: String,
+    list: &str,
+    mut all: Vec<(String, T)>,
+    resource: fn(&T) -> Value,
+) -> Result<Reply> {
     let (sql, page) = (Sql::of(request).await?, page_request(request)?);
     let resume =
         BASE64_URL_SAFE_NO_PAD.decode(&page.token).map_err(|_| invalid("the continuation is not of this list"))?;
@@ -65,11 +72,11 @@ pub async fn list(request: &Request<'_>, parent: String, list: &str, mut resourc
     let select = move || -> Result<_> {
         let query = Query::parse(&sql.text, &sql.parameters)?;
         let mut run = query.start(size, Some(&resume[..]).filter(|resume| !resume.is_empty()), 0)?;
-        let after = run.position().filter(|_| run.streams()).map(<[u8]>::to_vec);
-        let id = |resource: &Value| resource["id"].as_str().unwrap_or_default().as_bytes().to_vec();
-        resources.sort_by_cached_key(id);
-        for resource in resources.iter().filter(|resource| Some(id(resource)) > after) {
-            if run.push(&id(resource), &resource.to_string())?.is_break() {
+        let after = run.position().filter(|_| run.streams());
+        all.retain(|(id, _)| Some(id.as_bytes()) > after);
+        all.sort_by(|(one, _), (other, _)| one.cmp(other));
+        for (id, source) in &all {
+            if run.push(id.as_bytes(), &resource(source).to_string())?.is_break() {
                 return Ok(run.finish(false)?);
             }
         }

@@ -68,17 +68,24 @@ impl Offer {
     }
 }
 
-/// The offer's resource id, and its owner's resource id and link.
-fn identify(owner: &Settings) -> (OfferRid, String, String) {
-    let (database, container) = (DatabaseRid::of(owner.name.container.split_database().0), rid_of(owner));
+fn database_rid(owner: &Settings) -> DatabaseRid {
+    DatabaseRid::of(owner.name.container.split_database().0)
+}
+
+fn offer_rid(owner: &Settings) -> OfferRid {
+    if owner.name.container.is_database_record() { database_rid(owner).offer() } else { rid_of(owner).offer() }
+}
+
+/// The owner's resource id and link.
+fn identify(owner: &Settings) -> (String, String) {
     match owner.name.container.is_database_record() {
-        true => (database.offer(), database.to_string(), database.link()),
-        false => (container.offer(), container.to_string(), container.link().to_string()),
+        true => (database_rid(owner).to_string(), database_rid(owner).link()),
+        false => (rid_of(owner).to_string(), rid_of(owner).link().to_string()),
     }
 }
 
 fn resource(owner: &Settings) -> Value {
-    let ((rid, owner_rid, link), rate) = (identify(owner), owner.throughput.per_second());
+    let (rid, (owner_rid, link), rate) = (offer_rid(owner), identify(owner), owner.throughput.per_second());
     let mut content = json!({"offerThroughput": rate, "offerIsRUPerMinuteThroughputEnabled": false});
     if let Some(Value::Object(mut autoscale)) = Definition::stored(owner).autoscale().cloned() {
         autoscale.insert("maxThroughput".into(), rate.into());
@@ -109,16 +116,16 @@ async fn owners(request: &Request<'_>) -> Result<Vec<Arc<Settings>>> {
 /// Of the offer in the path. An offer's id is short enough for two to share one, and then `owner_rid` must tell which.
 async fn owner(request: &Request<'_>, owner_rid: Option<&str>) -> Result<Arc<Settings>> {
     let (wanted, mut found) = (OfferRid::parse(request.route.database()), owners(request).await?);
-    found.retain(|owner| Some(identify(owner).0) == wanted);
+    found.retain(|owner| Some(offer_rid(owner)) == wanted);
     if found.len() > 1 {
-        found.retain(|owner| Some(&*identify(owner).1) == owner_rid);
+        found.retain(|owner| Some(&*identify(owner).0) == owner_rid);
     }
     found.pop().ok_or_else(|| Error::new(Reason::ContainerNotFound, "no container or database has this offer"))
 }
 
 pub async fn list(request: &Request<'_>) -> Result<Reply> {
-    let offers = owners(request).await?.iter().map(|owner| resource(owner)).collect();
-    listing::list(request, String::new(), "Offers", offers).await
+    let offers = owners(request).await?.into_iter().map(|owner| (offer_rid(&owner).to_string(), owner)).collect();
+    listing::list(request, String::new(), "Offers", offers, |owner| resource(owner)).await
 }
 
 pub async fn read(request: &Request<'_>) -> Result<Reply> {
