@@ -54,6 +54,7 @@ pub fn read_only(path: &Path) -> Result<Arc<dyn View>> {
     let open_segment = |start| Ok(Segment { start, file: folder.open(format!("{start:016x}.log"), OpenMode::Read)? });
     let mut version = Version {
         mode: ReadMode::Blocking,
+        skipped_count: Default::default(),
         runs: runs.iter().map(|run| open_run(&folder, run, &cache)).collect::<Result<_>>()?,
         memtables: Vec::new(),
         segments: segments.into_iter().map(open_segment).collect::<Result<_>>()?,

@@ -5,7 +5,7 @@
 //! segments then have none, and are removed. From the sparsest of the others, further compactions relocate the
 //! live values to value files. None of this goes through the WAL, so it cannot race with a commit.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{compaction::Compaction, erasure::ErasureMark, flush, tree::Tree, version::Version};
 use crate::model::Result;
@@ -50,6 +50,7 @@ pub fn collect(tree: &Tree, goal: Goal) -> Result<()> {
         Ok(()) => {
             let usage = tree.usage(state);
             state.space.finish_collection(usage, state.version.sources().entry_count());
+            state.version.skipped_count.store(0, Relaxed);
             state.statistics.collection_count += 1;
         }
         Err(_) => state.space.abandon_collection(),

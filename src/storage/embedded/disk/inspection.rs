@@ -89,11 +89,19 @@ impl Inspector {
                 segments,
                 checkpoint,
                 mode: ReadMode::Blocking,
+                skipped_count: Default::default(),
             });
         };
         let segments = self.open_segments(recovery::segment_starts(segments, &present));
         let runs = runs.into_iter().zip(0..).filter_map(|(run, id)| self.open_run(run, id)).collect();
-        Ok(Version { runs, memtables: Vec::new(), segments, checkpoint, mode: ReadMode::Blocking })
+        Ok(Version {
+            runs,
+            memtables: Vec::new(),
+            segments,
+            checkpoint,
+            mode: ReadMode::Blocking,
+            skipped_count: Default::default(),
+        })
     }
 
     fn open_segments(&mut self, starts: Vec<u64>) -> Arc<[Segment]> {

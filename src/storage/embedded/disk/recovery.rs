@@ -40,6 +40,7 @@ pub fn recover(folder: &Folder, high_water: u64, cache: &Arc<Cache>) -> Result<(
     };
     let mut version = Version {
         mode: ReadMode::Blocking,
+        skipped_count: Default::default(),
         runs: runs.into_iter().zip(0..).map(open_run).collect::<Result<_>>()?,
         memtables: Vec::new(),
         segments: starts.iter().map(open_segment).collect::<Result<_>>()?,

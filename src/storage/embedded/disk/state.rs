@@ -1,6 +1,9 @@
 //! What the engine's threads share under one lock, and the rules for when each has work and when commits wait.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::HashSet,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use super::{
     erasure::Erasure,
@@ -18,6 +21,8 @@ const FLUSH_WAL_MIB: u64 = 64;
 /// Commits wait while a flush is overdue by this factor, or while reads must search this many sources.
 const STALL_FACTOR: u64 = 6;
 const STALL_SOURCES: usize = 256;
+/// Merging an entry costs about as much as this many steps of a scan over a tombstone.
+const STEPS_PER_MERGED_ENTRY: u64 = 4;
 /// A job that keeps failing waits twice as long each time, up to this many ticks. Room on the disk may come at
 /// any moment. Damage stays, and each attempt at a collection leaves one more WAL segment open.
 const FULL_DISK_BACKOFF_TICKS: u32 = 128;
@@ -92,7 +97,9 @@ impl State {
                 Job::MergeMemtables => self.memtables_to_merge().is_some(),
                 Job::Flush => self.flushing_until == 0 && self.is_flush_behind(1),
                 Job::Compact => self.runs_to_compact().is_some(),
-                Job::CollectGarbage => self.erasure.is_due() || self.space.is_collection_due(usage),
+                Job::CollectGarbage => {
+                    self.erasure.is_due() || self.space.is_collection_due(usage) || self.are_scans_wasteful()
+                }
             }
     }
 
@@ -115,6 +122,14 @@ impl State {
     pub fn runs_to_compact(&self) -> Option<&[Run]> {
         let mut idle = self.version.runs.rsplit(|run| self.are_runs_wanted || self.busy_runs.contains(&run.id));
         idle.find_map(|runs| merge::choose(runs, Run::entry_count))
+    }
+
+    /// Whether scans have lost as much time to tombstones as a collection would take to drop them. A caller that takes
+    /// items from the front of an index and deletes them would otherwise step over all the earlier ones each time.
+    fn are_scans_wasteful(&self) -> bool {
+        // The first million steps stand for the collection's syncs.
+        let steps = self.version.skipped_count.load(Relaxed).checked_sub(self.mib);
+        steps.is_some_and(|steps| steps / STEPS_PER_MERGED_ENTRY > self.version.sources().entry_count() as u64)
     }
 
     fn is_flush_behind(&self, factor: u64) -> bool {

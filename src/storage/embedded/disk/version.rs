@@ -3,7 +3,10 @@
 use std::{
     collections::BTreeMap,
     ops::{ControlFlow, Range},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use bytes::Bytes;
@@ -40,6 +43,8 @@ pub struct Version {
     pub checkpoint: u64,
     /// How its scans read tables.
     pub mode: ReadMode,
+    /// How many tombstones scans have stepped over since the last garbage collection. All versions share it.
+    pub skipped_count: Arc<AtomicU64>,
 }
 
 impl Version {
@@ -115,6 +120,20 @@ impl Version {
 
     /// Visits the live entries of a range, and gives up as [`View::scan`] does.
     fn visit(
+        &self,
+        range: Range<Vec<u8>>,
+        tombstones: &mut usize,
+        visit: impl FnMut(Entry) -> Result<ControlFlow<()>>,
+    ) -> Result<Option<Vec<u8>>> {
+        let before = *tombstones;
+        let outcome = self.visit_uncounted(range, tombstones, visit);
+        if *tombstones < before {
+            self.skipped_count.fetch_add((before - *tombstones) as u64, Relaxed);
+        }
+        outcome
+    }
+
+    fn visit_uncounted(
         &self,
         range: Range<Vec<u8>>,
         tombstones: &mut usize,

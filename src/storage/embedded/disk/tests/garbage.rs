@@ -42,6 +42,22 @@ fn space_comes_back_though_each_segment_has_a_live_value() {
 }
 
 #[test]
+fn tombstones_are_collected_once_scans_have_lost_enough_time_to_them() {
+    let store = Store::new(1 << 16);
+    store.write((0..20_000).map(|number| set(numbered(1, number), [])).collect());
+    flush(&store);
+    store.write((0..10_000).map(|number| remove(numbered(1, number))).collect());
+    let skipped_by_scan = |_| {
+        let mut left = usize::MAX;
+        store.view().scan(vec![1]..vec![2], &mut left, &mut |_, _| Ok(ControlFlow::Break(()))).unwrap();
+        run_due_jobs(&store);
+        usize::MAX - left
+    };
+    assert_eq!((0..25).map(skipped_by_scan).collect::<Vec<_>>(), [[10_000; 19].as_slice(), &[0; 6]].concat());
+    assert_eq!(store.statistics().unwrap().collection_count, 1);
+}
+
+#[test]
 fn a_collection_needs_little_spare_disk() {
     let store = Store::new(KIB);
     for number in 0..100 {
