@@ -9,6 +9,9 @@ use super::{
 /// At least what an item takes in a reply, beside its body and its key: etags, times and a cursor.
 pub const ENVELOPE_BYTES: usize = 300;
 
+/// An item with no more index entries than this does not record their count, so building an index leaves its header alone.
+const FEW_ENTRIES: usize = 16;
+
 /// All that is stored of an item but its body, and all that the rules need.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Header {
@@ -26,6 +29,9 @@ pub struct Header {
     pub expire_at: Option<Timestamp>,
     /// The body's length.
     pub bytes: u32,
+    /// How many entries it has in the secondary indexes, if that is more than a few, and else 0. It only tells a turn
+    /// how much work removing them will be.
+    pub entry_count: u16,
 }
 
 impl Header {
@@ -41,7 +47,12 @@ impl Header {
             ttl: None,
             expire_at: None,
             bytes,
+            entry_count: 0,
         }
+    }
+
+    pub fn set_entry_count(&mut self, count: usize) {
+        self.entry_count = if count > FEW_ENTRIES { count.try_into().unwrap_or(u16::MAX) } else { 0 };
     }
 
     /// Where the item is indexed for its TTL; nowhere if its `ttl` is -1.

@@ -56,6 +56,7 @@ pub fn header_record(header: &Header) -> Option<Vec<u8>> {
     let is_plain = header.countdown_start == header.update_time
         && header.postdating.is_zero()
         && header.expire_at.is_none()
+        && header.entry_count == 0
         && header.body_revision == header.revision;
     (!is_plain).then(|| HeaderRecord::without_key(header).encode_to_vec())
 }

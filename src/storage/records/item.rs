@@ -35,6 +35,8 @@ pub struct HeaderRecord {
     postdating: u64,
     #[prost(int64, optional, tag = 9)]
     expire_at: Option<i64>,
+    #[prost(uint32, tag = 10)]
+    entry_count: u32,
 }
 
 impl HeaderRecord {
@@ -71,6 +73,7 @@ impl HeaderRecord {
             countdown_offset: header.countdown_start.0.wrapping_sub(header.update_time.0),
             postdating: header.postdating.as_millis() as u64,
             expire_at: header.expire_at.map(|time| time.0),
+            entry_count: header.entry_count.into(),
         }
     }
 
@@ -85,6 +88,7 @@ impl HeaderRecord {
             postdating: Duration::from_millis(self.postdating),
             expire_at: self.expire_at.map(Timestamp),
             bytes: self.bytes,
+            entry_count: self.entry_count.try_into().unwrap_or(u16::MAX),
         }
     }
 }

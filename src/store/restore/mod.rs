@@ -232,10 +232,11 @@ fn load(
 }
 
 /// Adds an item that the store does not have, with its entries. A backup holds none, since they follow from it.
-pub fn load_item(changes: &mut Changes, header: Header, body: Body) {
+pub fn load_item(changes: &mut Changes, mut header: Header, body: Body) {
     let settings = &changes.shard.settings;
     if !settings.indexes.is_empty() {
         let values = Entries::of(settings, &header, &body).values;
+        header.set_entry_count(values.len());
         changes.entries.push(EntryChange {
             key: header.key.clone(),
             old: None,

@@ -2,7 +2,11 @@
 
 use std::slice;
 
-use super::{Turn, share::KEY_COST, slot::Slot};
+use super::{
+    Turn,
+    share::{KEY_COST, removal_cost},
+    slot::Slot,
+};
 use crate::{
     model::{
         Body, Error, Header, IndexDefinition, IndexState, ItemKey, Name, Pass, Reason, Result, SecondaryIndex, Shard,
@@ -73,7 +77,7 @@ fn change(turns: &mut [Turn], id: u8, change: impl Fn(&mut SecondaryIndex)) {
 
 impl Turn<'_> {
     /// Gives a write's new version its entries. It changes nothing if it fails, and nothing may fail after it.
-    pub(super) fn index(&mut self, header: &Header, body: &Body) -> Result<()> {
+    pub(super) fn index(&mut self, header: &mut Header, body: &Body) -> Result<()> {
         if self.shard.settings.indexes.is_empty() {
             return Ok(());
         }
@@ -87,6 +91,7 @@ impl Turn<'_> {
                 return Err(Error::new(Reason::UniqueIndexViolated, message));
             }
         }
+        header.set_entry_count(values.len());
         self.set_entries(&header.key, values);
         Ok(())
     }
@@ -165,7 +170,9 @@ impl Turn<'_> {
                     );
                 }
             }
+            let count = values.len();
             self.set_entries(&stored.key, values);
+            self.items[&stored.key].present.iter_mut().for_each(|present| present.set_entry_count(count));
         }
         self.bytes += bytes;
         // Items that this turn creates are not in the scan, and were indexed as they were written.
@@ -216,12 +223,16 @@ impl Turn<'_> {
     fn set_entries(&mut self, key: &ItemKey, values: Vec<Vec<u8>>) {
         for index in self.shard.settings.indexes.iter().filter(|index| index.definition.is_unique) {
             for value in values.iter().filter(|value| value.first() == Some(&index.id)) {
-                let claim = self.claim(value, key);
-                self.claims.entry(claim).or_default().push(key.clone());
+                let claimants = self.claims.entry(self.claim(value, key)).or_default();
+                if !claimants.contains(key) {
+                    claimants.push(key.clone());
+                }
             }
         }
         self.bytes += values.iter().map(|value| KEY_COST * (value.len() + key.as_bytes().len())).sum::<usize>();
-        self.items.entry(key.clone()).or_default().entries = Some(values);
+        let slot = self.items.entry(key.clone()).or_default();
+        self.bytes += slot.present.as_ref().map_or(0, removal_cost);
+        slot.entries = Some(values);
     }
 
     pub(super) fn take_entry_changes(&mut self) -> Vec<EntryChange> {

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Turn, share::Keys, slot::Slot};
+use super::{
+    Turn,
+    share::{Keys, removal_cost},
+    slot::Slot,
+};
 use crate::{
     model::{
         Action, Body, Document, ENVELOPE_BYTES, Error, Header, ItemKey, Operation, Outcome, PartitionKey, Predicate,
@@ -144,7 +148,10 @@ impl Turn<'_> {
                 self.shard.state.budget.charge_user(cost);
                 (count, charge) = (count + 1, charge + cost);
             }
-            if index + 1 == self.share.weight || self.shard.state.budget.admit().is_err() {
+            if index + 1 == self.share.weight
+                || self.bytes >= self.share.bytes
+                || self.shard.state.budget.admit().is_err()
+            {
                 resume_after = Some(header.key.clone());
                 break;
             }
@@ -246,6 +253,7 @@ impl Turn<'_> {
     fn delete(&mut self, header: &Header) -> Outcome {
         self.keep_unstored_body(&header.key);
         self.record_removal(header, None);
+        self.bytes += removal_cost(header);
         self.shard.state.items.remove(header);
         self.slot(&header.key).present = None;
         Outcome::new(None, RequestUnits::write(header.bytes))
@@ -270,9 +278,9 @@ impl Turn<'_> {
                 self.bytes += body.0.len();
                 let revision = if options.keep_etag { live.revision } else { self.shard.state.last_revision + 1 };
                 let (update_time, countdown_start) = (self.now, self.now);
-                let header = Header { revision, update_time, countdown_start, postdating: Duration::ZERO, ..live };
+                let mut header = Header { revision, update_time, countdown_start, postdating: Duration::ZERO, ..live };
                 if is_indexed {
-                    self.index(&header, &body)?;
+                    self.index(&mut header, &body)?;
                 }
                 self.put_header(header, if options.return_item { body } else { Body::default() })
             }
@@ -309,7 +317,7 @@ impl Turn<'_> {
         if let Some(live) = live.filter(|_| options.keep_deadline) {
             (header.countdown_start, header.postdating) = (live.countdown_start, live.postdating);
         }
-        self.index(&header, &document.body)?;
+        self.index(&mut header, &document.body)?;
         self.keep_unstored_body(&document.key);
         self.bytes += document.body.0.len();
         self.slot(&document.key).body = Some(document.body.clone());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Turn, slot::Slot};
+use super::{Turn, share::removal_cost, slot::Slot};
 use crate::model::{Event, Header, Index, Position, RequestUnits, Result, Timestamp};
 
 /// How far past what is due the purge looks for its next item. Renewals leave tombstones all
@@ -43,7 +43,10 @@ impl Turn<'_> {
         self.expirations.reserve(due.len());
         let mut bytes = 0;
         for (deadline, index, header) in due {
-            let has_room = self.expirations.len() < limit && bytes < BYTE_SHARES * self.share.bytes;
+            // Index entries may use half of the turn's bytes, and leave the rest to its commands.
+            let has_room = self.expirations.len() < limit
+                && bytes < BYTE_SHARES * self.share.bytes
+                && 2 * self.bytes < self.share.bytes;
             // An item with an absolute deadline can be due in two indexes.
             if header.expire_at.is_some() && self.items.contains_key(&header.key) {
                 continue;
@@ -69,6 +72,7 @@ impl Turn<'_> {
 
     /// Records the expiration of a stored item, which the same commit removes.
     pub(super) fn expire(&mut self, item: Header, deadline: Timestamp) {
+        self.bytes += removal_cost(&item);
         let state = &mut self.shard.state;
         state.items.remove(&item);
         state.budget.charge_purge(RequestUnits::write(item.bytes));

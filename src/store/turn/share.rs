@@ -6,7 +6,7 @@ use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
 use crate::{
-    model::{ItemKey, Operation, Shard},
+    model::{Header, ItemKey, Operation, Shard},
     storage::Lane,
     store::command::Command,
 };
@@ -16,6 +16,14 @@ pub const KEY_COST: usize = 8;
 /// This many further operations on a turn's items weigh as much as one on another item. They need no lookup, and only
 /// an item's last version is stored. Those that work on the body, such as patches, keep their whole weight.
 const REPEATS_PER_WEIGHT: usize = 4;
+/// A number's or a short string's, in an index.
+const TYPICAL_VALUE_BYTES: usize = 16;
+
+/// What removing an item's entries from the secondary indexes counts for among a turn's bytes. With arrays, that can be
+/// far more than its body.
+pub fn removal_cost(item: &Header) -> usize {
+    usize::from(item.entry_count) * KEY_COST * (TYPICAL_VALUE_BYTES + item.key.as_bytes().len())
+}
 
 /// The distinct keys that some commands name, in the order in which they first do.
 pub type Keys<'a> = IndexSet<&'a ItemKey, RandomState>;
@@ -27,7 +35,7 @@ pub struct Share {
     pub weight: usize,
     /// Items to purge, and likewise events to trim, drop or delete.
     pub purge: usize,
-    /// Of bodies read, written and scanned by patches.
+    /// Of bodies read, written and scanned by patches, and of index entries.
     pub bytes: usize,
     pub lane: Lane,
 }

@@ -239,3 +239,57 @@ async fn two_random_sorts_that_begin_together_each_have_every_row() {
     let all: std::collections::HashSet<_> = first.rows.into_iter().chain(page(&request).await.rows).collect();
     assert_eq!(all.len(), 200);
 }
+
+#[tokio::test]
+async fn isolated_items_with_many_entries_are_removed_a_few_to_a_commit() {
+    const COUNT: usize = 48;
+    let node = Node::start_with(|config| config.http_listen = Some(config.listen)).await;
+    let commit_count = async || {
+        let text = metrics::scrape(&node, "").await;
+        text.lines().find_map(|line| line.strip_prefix("lapsedb_commit_seconds_count ")?.parse::<usize>().ok()).unwrap()
+    };
+    // Every entry holds the id, so those of one item come to over a turn's share of bytes.
+    let (id, tags) = (|number| format!("{number:01000}"), (0..600).collect::<Vec<_>>());
+    let items = |tags: &[i32]| {
+        (0..COUNT).map(|number| format!(r#"{{"id":"{}","p":1,"tags":{tags:?}}}"#, id(number))).collect::<Vec<_>>()
+    };
+    for way in ["expiry", "DeleteItems", "bulk", "overwrite", "index"] {
+        let client = node.on(way);
+        client
+            .create_container_with(CreateContainerRequest { default_time_to_live: Some(60), ..partitioned("/p") })
+            .await
+            .unwrap();
+        // Both a build and a write must note how many entries an item has.
+        if way == "expiry" {
+            client.load(items(&tags)).await;
+        }
+        client.create_index("tags", &["/tags/[]"], false).await;
+        if way != "expiry" {
+            client.load(items(&tags)).await;
+        }
+        let before = commit_count().await;
+        match way {
+            "expiry" => {
+                node.advance(60_000);
+                client.purged().await;
+            }
+            "DeleteItems" => {
+                let request = DeleteItemsRequest { container: client.name(), partition_key: key(1) };
+                assert_eq!(client.items().delete_items(request).await.unwrap().into_inner().deleted_count, 48);
+            }
+            "bulk" => {
+                let delete = |number| Operation { partition_key: key(1), ..by_id(OperationType::Delete, &id(number)) };
+                assert!(bulk(&client, (0..COUNT).map(delete).collect()).await.iter().all(|each| each.error.is_none()));
+            }
+            "overwrite" => client.load(items(&[])).await,
+            _ => {
+                // The build of another shares the pass that empties it.
+                client.delete_index("tags").await.unwrap();
+                client.create_index("p", &["/p"], false).await;
+            }
+        }
+        // A command of a bulk write has 16 operations.
+        let least = if matches!(way, "bulk" | "overwrite") { COUNT / 16 } else { COUNT };
+        assert!(commit_count().await - before >= least, "{way}");
+    }
+}

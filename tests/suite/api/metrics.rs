@@ -15,7 +15,7 @@ use super::{
 };
 
 /// The whole response, with its head.
-async fn scrape(node: &Node, token: &str) -> String {
+pub async fn scrape(node: &Node, token: &str) -> String {
     let address = node.server.http_address().unwrap();
     let mut socket = TcpStream::connect(address).await.unwrap();
     let request = format!("GET /metrics HTTP/1.0\r\nhost: {address}\r\nauthorization: Bearer {token}\r\n\r\n");
