@@ -56,6 +56,7 @@ on_every_backend!(
     all_shards_can_be_seen_at_one_instant,
     an_absolute_deadline_has_an_index_of_its_own,
     a_body_that_was_lost_costs_no_other,
+    a_header_keeps_its_count_of_entries,
     a_touch_keeps_its_body_through_to_the_log,
     subscriptions_are_added_changed_and_removed,
     a_reused_revision_or_sequence_is_refused,
@@ -490,6 +491,16 @@ fn a_deleted_container_leaves_nothing_and_takes_nothing_else(storage: &dyn Stora
         ];
         assert_eq!(counts, [count; 4]);
     }
+}
+
+fn a_header_keeps_its_count_of_entries(storage: &dyn Storage) {
+    let (container, (old, body)) = (create(storage, "c"), plain("a", 1));
+    put(storage, &container, &[(old.clone(), body.clone())]);
+    let new = Header { entry_count: 1000, ..old.clone() };
+    commit(storage, &container, |changes| {
+        changes.items = vec![ItemChange { old: Some(old), new: Some(new.clone()), body: None }]
+    });
+    assert_eq!(contents(storage, &container), [(new, body)]);
 }
 
 fn a_touch_keeps_its_body_through_to_the_log(storage: &dyn Storage) {

@@ -3,20 +3,18 @@
 //! Each stream has a *bound*: a position before which it has no more rows. The one with the least bound is read
 //! next. The query sorts for itself, and stops when its page is full of rows that lie before every bound.
 
-use std::{
-    collections::BTreeSet,
-    ops::{Range, RangeInclusive},
-};
+use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use foldhash::HashSet;
 
 use super::{
+    by_entry::{Located, MergedEntries},
     deadlines::Deadlines,
-    entries::{OrderedEntries, SHORTEST_READ},
+    entries::SHORTEST_READ,
 };
 use crate::{
-    model::{Header, Index, ItemKey, Result, Timestamp, json::Number, prefixed},
-    query::{IndexAccess, IndexOrder, SequelReader, entry, order},
+    model::{Header, Index, ItemKey, Result, Timestamp, json::Number},
+    query::{SequelReader, order},
     store::view::{ShardView, View},
 };
 
@@ -31,7 +29,7 @@ pub struct Chunk {
 }
 
 pub enum Stream {
-    Entries(OrderedEntries),
+    Entries(MergedEntries),
     Deadlines(Deadlines),
     /// The items of one shard whose `ttl` is -1, which are in neither index of countdowns. It follows no order.
     Everlasting {
@@ -55,17 +53,6 @@ pub struct ByPosition {
 }
 
 impl Stream {
-    /// `after` is the position of the last row of the page before, or empty.
-    pub fn of_index(parts: Range<usize>, index: &IndexAccess, order: IndexOrder, after: &[u8]) -> Vec<Self> {
-        let unordered = IndexOrder { skipped: 0, count: 0, is_descending: false, settles_ties: false };
-        let of_part = |part| {
-            let damaged = OrderedEntries::new(part, prefixed(entry::damaged_value(index.id)), unordered, &[]);
-            let ranges = index.ranges.iter().map(move |range| OrderedEntries::new(part, range.clone(), order, after));
-            ranges.chain([damaged]).map(Self::Entries)
-        };
-        parts.flat_map(of_part).collect()
-    }
-
     /// Every live item. Items lie on disk in about the order of their countdowns, and far from the order of their keys.
     pub fn in_disk_order(view: &View) -> Vec<Self> {
         let mut streams = Vec::new();
@@ -97,7 +84,7 @@ impl ByPosition {
         if self.ready.is_empty()
             && let Some((_, number)) = self.queue.pop_first()
         {
-            // Half of the streams may hold only damaged items, and so nothing.
+            // Half of the expiry indexes may well be empty.
             let share = if self.is_sorted { SHORTEST_READ.max(limit / self.streams.len().div_ceil(2)) } else { limit };
             let bound = self.read(view, number, share)?;
             self.queue.extend(bound.map(|bound| (bound, number)));
@@ -113,7 +100,7 @@ impl ByPosition {
 
     /// Returns the stream's new bound, unless it has ended.
     fn read(&mut self, view: &View, number: usize, limit: usize) -> Result<Option<Vec<u8>>> {
-        let (mut keys, bound): (Vec<(usize, ItemKey)>, _) = match &mut self.streams[number] {
+        let (mut keys, bound): (Vec<Located>, _) = match &mut self.streams[number] {
             Stream::Deadlines(stream) => {
                 let (headers, deadline) = stream.next(view, limit)?;
                 self.ready.push(Chunk { part: stream.part, headers, bound: None });
@@ -130,10 +117,7 @@ impl ByPosition {
                 self.ready.push(Chunk { part: *part, headers, bound: None });
                 return Ok(after.is_some().then(Vec::new));
             }
-            Stream::Entries(stream) => {
-                let (keys, bound) = stream.next(&*view.snapshot, &view.parts[stream.part].shard, limit)?;
-                (keys.into_iter().map(|key| (stream.part, key)).collect(), bound)
-            }
+            Stream::Entries(stream) => stream.next(view, limit)?,
             Stream::Sequel(reader) => {
                 let mut keys = Vec::with_capacity(limit);
                 for _ in 0..limit {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::{
-    model::{ItemKey, Result, Shard, prefixed},
+    model::{Result, Shard, prefixed},
     query::{IndexOrder, entry},
     storage::{Direction, Entry, Snapshot},
 };
@@ -62,19 +62,17 @@ impl OrderedEntries {
         Self { part, order, skipped_bytes, forwards, backwards }
     }
 
-    /// The next keys, and a position before which no later one has a row. That is `None` if there are no more.
+    /// The next entries, and a position before which no later one has a row. That is `None` if there are no more.
     pub fn next(
         &mut self,
         snapshot: &dyn Snapshot,
         shard: &Shard,
         limit: usize,
-    ) -> Result<(Vec<ItemKey>, Option<Vec<u8>>)> {
-        let keys = |entries: Vec<Entry>| entries.into_iter().map(|entry| entry.key).collect();
+    ) -> Result<(Vec<Entry>, Option<Vec<u8>>)> {
         let mut found = take_first(snapshot, shard, &mut self.forwards, limit)?;
         if let Some(last) = found.get(limit - 1) {
-            let (rank, (group, is_split)) = (snapshot.rank(&last.key), self.group(last));
-            let bound = [&self.position(group)[..], if is_split { rank.as_bytes() } else { &[] }].concat();
-            return Ok((keys(found), Some(bound)));
+            let bound = self.position_of(snapshot, last);
+            return Ok((found, Some(bound)));
         }
         let mut earlier = match &self.backwards {
             range if range.is_empty() => Vec::new(),
@@ -93,7 +91,17 @@ impl OrderedEntries {
             };
         }
         found.extend(earlier);
-        Ok((keys(found), bound))
+        Ok((found, bound))
+    }
+
+    /// As much of the position of an entry's rows as the entry tells.
+    pub fn position_of(&self, snapshot: &dyn Snapshot, entry: &Entry) -> Vec<u8> {
+        let (group, is_split) = self.group(entry);
+        let mut position = self.position(group);
+        if is_split {
+            position.extend(snapshot.rank(&entry.key).as_bytes());
+        }
+        position
     }
 
     /// The start of an entry's value as far as it follows the sort keys, and whether its ties are in order.

@@ -3,6 +3,7 @@
 //! They come [in the order of their keys](by_key), as a scan has them, or else [in the order of the query's
 //! rows](by_position) so that it can stop early.
 
+mod by_entry;
 mod by_key;
 mod by_position;
 mod deadlines;
@@ -12,6 +13,7 @@ mod listed;
 use std::sync::Arc;
 
 use self::{
+    by_entry::MergedEntries,
     by_key::ByKey,
     by_position::{ByPosition, Stream},
     listed::Listed,
@@ -68,7 +70,7 @@ impl Candidates {
             (_, Some(sequel)) => Source::ByPosition(ByPosition::new(vec![Stream::Sequel(sequel)], true, true)),
             (Access::Index(index), _) if let Some(order) = index.order.filter(|_| index.pins_partition) => {
                 Source::ByPosition(ByPosition::new(
-                    Stream::of_index(parts(), index, order, after),
+                    vec![Stream::Entries(MergedEntries::new(parts(), index, order, after))],
                     true,
                     index.has_array,
                 ))

@@ -32,6 +32,8 @@ use crate::{
 
 /// How many batches one trip to a thread may take, if the page may well end in them.
 const BATCHES_PER_TRIP: usize = 4;
+/// It takes more while it has had less than this many items and bytes, as it does from many shards.
+const SHORTEST_TRIP: (usize, u64) = (1024, 1 << 20);
 /// The longest text and parameters of a query that is tried on the thread that received it.
 const INLINE_REQUEST_BYTES: usize = 1 << 10;
 
@@ -320,7 +322,13 @@ impl Scan {
         if !self.judge.run.needs_items() {
             return Ok((Progress::Done { exhausted: false }, self));
         }
-        for _ in 0..BATCHES_PER_TRIP {
+        let (scanned, bytes) = (self.feeder.candidates.scanned(), self.judge.retrieved.bytes);
+        for count in 0.. {
+            let is_short = self.feeder.candidates.scanned().abs_diff(scanned) < SHORTEST_TRIP.0
+                && self.judge.retrieved.bytes - bytes < SHORTEST_TRIP.1;
+            if count >= BATCHES_PER_TRIP && !is_short {
+                break;
+            }
             self.prescan_if_worthwhile(clock)?;
             let batch = self.ahead.take().map_or_else(|| self.feeder.next(), Ok)?;
             match self.judge.take(batch, now)? {
