@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::budget::Budget;
+use super::function::Patterns;
 use super::item::{HEADER_PROPERTIES, ItemView};
 use super::scope::{Constants, Scope};
 use super::syntax::{Expression, Parameter};
@@ -26,7 +27,11 @@ impl Condition {
     /// Checks an expression on the item `c`, or `FROM x WHERE` and an expression on `x`. Errors name
     /// the request's `field`. A parameter is a name, with its `@`, and a JSON text.
     pub fn new(field: &str, text: &str, parameters: &[(String, String)]) -> model::Result<Self> {
-        let parsed = parser::condition(text, parameters).map_err(|error| refusal(field, &error))?;
+        Self::parse(field, text, parameters, &Patterns::default())
+    }
+
+    fn parse(field: &str, text: &str, parameters: &[(String, String)], patterns: &Patterns) -> model::Result<Self> {
+        let parsed = parser::condition(text, parameters, patterns).map_err(|error| refusal(field, &error))?;
         let parser::Checked { syntax: mut expression, parameters, random_seed } = parsed;
         let reads_body = expression.reads_other_than(&HEADER_PROPERTIES);
         Ok(Self(Arc::new(Checked { field: field.to_owned(), expression, parameters, random_seed, reads_body }), None))
@@ -35,6 +40,32 @@ impl Condition {
     /// With a `container`, it sees the system properties of Cosmos DB.
     pub fn showing(self, container: Option<ContainerRid>) -> Self {
         Self(self.0, container)
+    }
+}
+
+/// Reads the conditions of one request's writes. Their regular expressions share one limit.
+#[derive(Default)]
+pub struct Conditions {
+    patterns: Patterns,
+    /// With its text and parameters. The writes often all have the same.
+    last: Option<(Condition, String, Parameters)>,
+}
+
+type Parameters = Vec<(String, String)>;
+
+impl Conditions {
+    pub fn read(&mut self, text: String, parameters: Parameters) -> model::Result<Condition> {
+        if let Some((last, ..)) = self.last.as_ref().filter(|last| last.1 == text && last.2 == parameters) {
+            return Ok(last.clone());
+        }
+        let condition = Condition::parse("condition", &text, &parameters, &self.patterns)?;
+        self.last = Some((condition.clone(), text, parameters));
+        Ok(condition)
+    }
+
+    /// The memory of their regular expressions, which can be far more than that of their texts.
+    pub fn pattern_bytes(&self) -> usize {
+        self.patterns.bytes()
     }
 }
 

@@ -58,7 +58,7 @@ mod window;
 mod tests;
 
 pub use budget::Allowance;
-pub use condition::Condition;
+pub use condition::{Condition, Conditions};
 pub use error::QueryError;
 pub use item::Stored;
 pub use page::Page;

@@ -5,6 +5,7 @@
 //! and only true nesting, which the parser limits, makes anything recurse.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use super::aggregate::Aggregate;
 use super::function::{Function, Pattern};
@@ -106,7 +107,7 @@ pub enum Term {
     /// The set is of the constants among which it searches, if it is one of the functions that do.
     Call(&'static Function, Vec<Expression>, LazySet),
     /// `RegexMatch` with a constant pattern, which is compiled once.
-    Match(Box<Pattern>, Box<Expression>),
+    Match(Arc<Pattern>, Box<Expression>),
     Subquery(Reduction, Box<Statement>),
     /// Becomes a `Variable` before anything is evaluated.
     Aggregate(Aggregate, Box<Expression>),

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     access::Role,
     model::{Error, Outcome, Reason, RequestUnits, Result, limits},
+    query::Conditions,
     quota::{Holder, Permit},
     store::{PendingWrites, Ticket},
 };
@@ -121,7 +122,7 @@ impl Bulk {
         let (schema, caller) = (call.store.settings(&name).await?.schema.clone(), call.caller.clone());
         let has_sql = writes.iter().flatten().any(WriteRequest::has_sql);
         let prepare = move || {
-            let mut operations = Vec::with_capacity(count);
+            let (mut operations, mut conditions) = (Vec::with_capacity(count), Conditions::default());
             let check = |request: Result<WriteRequest>| {
                 let request = request?;
                 if matches!(request.write, Write::Get(_)) || request.options.return_item {
@@ -130,9 +131,9 @@ impl Bulk {
                         "a bulk write returns no item; use GetItems or a batch",
                     ));
                 }
-                request.prepare(&caller, &schema).map(|operation| operations.push(operation))
+                request.prepare(&caller, &schema, &mut conditions).map(|operation| operations.push(operation))
             };
-            (writes.into_iter().map(check).collect(), operations, schema)
+            (writes.into_iter().map(check).collect(), operations, schema, conditions.pattern_bytes())
         };
         // While another thread parses this request, the next one is received and decoded here.
         let has_room = self.window_bytes + bytes < WINDOW_BYTES;
@@ -142,12 +143,12 @@ impl Bulk {
             }
             pending().await
         };
-        let (checks, operations, schema) = tokio::select! {
+        let (checks, operations, schema, pattern_bytes) = tokio::select! {
             biased;
             parsed = call.parse(&name, has_sql, prepare) => parsed?,
             never = read_ahead => never,
         };
-        let pending = call.store.with(ticket).write_all(&name, &schema, operations)?;
+        let (pending, bytes) = (call.store.with(ticket).write_all(&name, &schema, operations)?, bytes + pattern_bytes);
 
         self.replies.push_back(reply(self.write_count, checks, pending).map(move |reply| (reply, bytes)).boxed());
         self.write_count += count as u64;

@@ -13,6 +13,7 @@ use crate::{
         Address, Damage, Error, Item, ItemKey, Kind, Name, Operation, Outcome, PartitionKey, Reason, RequestUnits,
         Result, Schema, limits,
     },
+    query::Conditions,
     query::Resources,
     store::{Found, QueryRequest, Retrieved},
 };
@@ -177,8 +178,9 @@ impl Writer {
         let schema = call.store.settings(name).await?.schema.clone();
         let (caller, by) = (call.caller.clone(), schema.clone());
         let has_sql = requests.iter().flatten().any(WriteRequest::has_sql);
+        let mut conditions = Conditions::default();
         let prepare = move |(index, request): (usize, Result<WriteRequest>)| {
-            let operation = request.and_then(|request| request.prepare(&caller, &by));
+            let operation = request.and_then(|request| request.prepare(&caller, &by, &mut conditions));
             operation.map_err(|error| error.in_operation(index))
         };
         let operations =
@@ -194,7 +196,9 @@ impl Writer {
     async fn write_by(&self, schema: &Arc<Schema>, request: &WriteRequest) -> Result<Outcome> {
         let Self { call, name } = self;
         let (parsed, caller, by) = (request.clone(), call.caller.clone(), schema.clone());
-        let operation = call.parse(name, request.has_sql(), move || parsed.prepare(&caller, &by)).await??;
+        let operation = call
+            .parse(name, request.has_sql(), move || parsed.prepare(&caller, &by, &mut Conditions::default()))
+            .await??;
         let outcome = call.with_room(|| call.store.write(name, schema, operation.clone())).await?;
         Ok(if operation.shows_stored_body() { self.readable(outcome) } else { outcome })
     }

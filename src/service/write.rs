@@ -9,7 +9,7 @@ use crate::{
         Schema, Ttl, WriteOptions,
         patch::{Patch, PatchOperation},
     },
-    query::Condition,
+    query::Conditions,
 };
 
 /// The first three hold an item's JSON.
@@ -67,7 +67,12 @@ impl WriteRequest {
 
     /// The caller has the role `write`. What shows stored values needs `read` too, and that includes a
     /// condition, and a move: moved to `/ttl`, any value would show in the reply.
-    pub(super) fn prepare(self, caller: &Caller, schema: &Arc<Schema>) -> Result<Operation> {
+    pub(super) fn prepare(
+        self,
+        caller: &Caller,
+        schema: &Arc<Schema>,
+        conditions: &mut Conditions,
+    ) -> Result<Operation> {
         let parse = if self.addressed.is_some() { Document::parse_leniently } else { Document::parse };
         let action = match self.write {
             Write::Create(json) => Action::Create(parse(json, schema)?),
@@ -90,8 +95,9 @@ impl WriteRequest {
             "" if self.parameters.is_empty() => None,
             // Ignoring them would make unconditional a write whose condition was left out by mistake.
             "" => return Err(Error::new(Reason::InvalidOperation, "`parameters` need a `condition`")),
-            text => Some(Arc::new(
-                Condition::new("condition", text, &self.parameters)?
+            _ => Some(Arc::new(
+                conditions
+                    .read(self.condition, self.parameters)?
                     .showing(self.addressed.as_ref().map(|addressed| addressed.rid)),
             )),
         };

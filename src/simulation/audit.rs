@@ -7,6 +7,7 @@ use super::{
     clock::SECOND,
     driver::Driver,
     log::{Log, Moment},
+    model::Entry,
     queue::Queue,
     request::{Key, Request},
 };
@@ -147,8 +148,11 @@ impl Driver {
                 &record,
                 Moment { now: self.clock.now - SLACK, started: self.started },
             );
-            // An item has an entry in the secondary index, and a list of its entries.
-            keys += if model.has_index { 2 * model.entries.len() } else { 0 };
+            // An item has its entries in the secondary index, and a list of them.
+            let indexes = record.settings.maintained_indexes();
+            let is_of_tags = indexes.flat_map(|index| &index.definition.paths).any(|path| path.has_array());
+            let entry_count = |entry: &Entry| if is_of_tags { entry.key.tags().len().max(1) } else { 1 };
+            keys += if model.has_index { model.entries.values().map(|entry| 1 + entry_count(entry)).sum() } else { 0 };
             keys += 2 + queues.len() + 2 * model.entries.len() + indexed + needed.len() + bodies + 2 * leases;
         }
         let held = self.disk.key_count();

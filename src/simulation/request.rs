@@ -1,6 +1,6 @@
 //! Requests in the model's own terms, and how they are put to the store.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::clock::duration;
 use crate::{
@@ -119,7 +119,7 @@ pub enum Request {
         queue: usize,
         force: bool,
     },
-    /// On the number, and perhaps on `_ts` after it, which a touch changes.
+    /// On the number, and after it on `_ts`, which a touch changes, or else on an array.
     CreateIndex {
         has_time: bool,
     },
@@ -177,10 +177,16 @@ impl Key {
         Self { partition: partition as u8, id: key.id().parse().unwrap() }
     }
 
+    /// Some items have so many that their headers record the count of their entries.
+    pub fn tags(self) -> Range<u8> {
+        0..if self.id.is_multiple_of(4) { 17 } else { 0 }
+    }
+
     pub fn json(self, value: Value) -> String {
         let ttl = value.ttl.map(|ttl| format!(r#","ttl":{ttl}"#)).unwrap_or_default();
         let at = value.expire_at.map(|at| format!(r#","at":{}.{:03}"#, at / 1000, at % 1000)).unwrap_or_default();
-        format!(r#"{{"id":"{:04}","part":{},"number":{}{at}{ttl}}}"#, self.id, self.partition, value.number)
+        let tags = format!(r#","tags":{:?}"#, self.tags().collect::<Vec<_>>()).replace(' ', "");
+        format!(r#"{{"id":"{:04}","part":{},"number":{}{tags}{at}{ttl}}}"#, self.id, self.partition, value.number)
     }
 
     fn address(self) -> Address {
@@ -338,9 +344,8 @@ impl Request {
                 .map(|_| Answer::Done)?,
             Self::Unsubscribe { queue, force } => administer(Admin::Unsubscribe { name: name(queue), force }).await?,
             Self::CreateIndex { has_time } => {
-                let paths = ["/number", "/_ts"].map(String::from);
-                administer(Admin::CreateIndex(IndexDefinition::new(&name(0), &paths[..=has_time.into()], false)?))
-                    .await?
+                let paths = ["/number", if has_time { "/_ts" } else { "/tags/[]" }].map(String::from);
+                administer(Admin::CreateIndex(IndexDefinition::new(&name(0), &paths, false)?)).await?
             }
             Self::DeleteIndex => administer(Admin::DeleteIndex(name(0))).await?,
             Self::EndBuilds => administer(Admin::EndBuilds).await?,

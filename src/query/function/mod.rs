@@ -9,7 +9,7 @@ mod string;
 mod types;
 
 pub use call::Function;
-pub use regex::{Pattern, REGEX_MATCH};
+pub use regex::{Pattern, Patterns, REGEX_MATCH};
 pub use string::CONCAT;
 
 const TABLES: [&[Function]; 6] =

@@ -3,13 +3,15 @@
 //! Matching never backtracks, so it takes at most the text's length times the pattern's size. That
 //! worst case is paid for before it starts, and so is compiling.
 
+use std::{cell::RefCell, collections::HashMap, sync::Arc};
+
 use regex_automata::meta::Regex;
 use regex_syntax::ParserBuilder;
 use regex_syntax::hir::{Hir, HirKind};
 
 use super::call::{Call, Function, boolean, defined, function};
 use crate::query::QueryError;
-use crate::query::budget::Budget;
+use crate::query::budget::{Allowance, Budget};
 
 const MAX_PATTERN_BYTES: usize = 4096;
 const MAX_PATTERN_NESTING: u32 = 32;
@@ -36,7 +38,7 @@ pub const REGEX_MATCH: Function = function("RegexMatch", 2..=3, |call| {
     boolean(defined(pattern.ok())?.is_match(&text, call.budget)?)
 });
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Pattern {
     source: (String, String),
     regex: Regex,
@@ -51,14 +53,40 @@ impl PartialEq for Pattern {
 }
 
 /// The inner error says what is wrong with the pattern.
-type Compiled = Result<Result<Pattern, String>, QueryError>;
+type Compiled<T> = Result<Result<T, String>, QueryError>;
 
-impl Pattern {
-    pub fn constant(source: &str, modifiers: &str, budget: &Budget) -> Compiled {
-        Self::new(source, modifiers, MAX_CONSTANT_BYTES, budget)
+/// The constant patterns of one request. Each is compiled once, and all share one budget.
+#[derive(Debug, Default)]
+pub struct Patterns {
+    budget: Budget,
+    /// By source and modifiers.
+    compiled: RefCell<HashMap<(String, String), Arc<Pattern>>>,
+}
+
+impl Patterns {
+    pub fn new(allowance: Allowance) -> Self {
+        Self { budget: Budget::new(allowance), ..Self::default() }
     }
 
-    fn new(source: &str, modifiers: &str, max_bytes: usize, budget: &Budget) -> Compiled {
+    pub fn compile(&self, source: String, modifiers: String) -> Compiled<Arc<Pattern>> {
+        let (mut compiled, key) = (self.compiled.borrow_mut(), (source, modifiers));
+        if let Some(pattern) = compiled.get(&key) {
+            return Ok(Ok(pattern.clone()));
+        }
+        let pattern = Pattern::new(&key.0, &key.1, MAX_CONSTANT_BYTES, &self.budget)?.map(Arc::new);
+        Ok(pattern.inspect(|pattern| drop(compiled.insert(key, pattern.clone()))))
+    }
+
+    /// The most memory that they take.
+    pub fn bytes(&self) -> usize {
+        self.compiled.borrow().values().map(|pattern| pattern.regex.memory_usage() + CACHE_BYTES).sum()
+    }
+}
+
+impl Pattern {
+    fn new(source: &str, modifiers: &str, max_bytes: usize, budget: &Budget) -> Compiled<Self> {
+        // This also fails at once if earlier patterns have used up the memory.
+        budget.build(CACHE_BYTES).map_err(blame_patterns)?;
         if source.len() > MAX_PATTERN_BYTES {
             return Err(QueryError::TooComplex { limit: MAX_PATTERN_BYTES, unit: "bytes in a regular expression" });
         }
@@ -79,10 +107,13 @@ impl Pattern {
         };
         let limits = Regex::config().nfa_size_limit(Some(max_bytes)).hybrid_cache_capacity(CACHE_BYTES);
         let regex = Regex::builder().configure(limits).build_from_hir(&syntax);
-        let regex = regex
-            .map_err(|_| QueryError::TooComplex { limit: max_bytes, unit: "bytes in a compiled regular expression" })?;
+        let Ok(regex) = regex else {
+            // It has done the work of the largest, and the request's other conditions are still to be read.
+            let _ = budget.work(max_bytes * STEPS_PER_AUTOMATON_BYTE);
+            return Err(QueryError::TooComplex { limit: max_bytes, unit: "bytes in a compiled regular expression" });
+        };
         budget.work(regex.memory_usage() * STEPS_PER_AUTOMATON_BYTE).map_err(blame_patterns)?;
-        budget.build(regex.memory_usage() + CACHE_BYTES).map_err(blame_patterns)?;
+        budget.build(regex.memory_usage()).map_err(blame_patterns)?;
         Ok(Ok(Self { source: (source.to_owned(), modifiers.to_owned()), regex, positions: positions(&syntax) }))
     }
 

@@ -13,7 +13,7 @@ use super::input::{
 use crate::model::json;
 use crate::query::aggregate::Aggregate;
 use crate::query::error::excerpt;
-use crate::query::function::{self, Function, Pattern};
+use crate::query::function::{self, Function};
 use crate::query::lexer::{Kind, Token};
 use crate::query::syntax::{Expression, ItemFunction, Operator, Reduction, Term};
 
@@ -325,9 +325,9 @@ fn function_call(
         && let Some(pattern) = constant(&arguments[1])
         && let Some(modifiers) = arguments.get(2).map_or(Some(String::new()), constant)
     {
-        let compiled = Pattern::constant(&pattern, &modifiers, &input.state.budget)?;
+        let compiled = input.state.patterns.compile(pattern, modifiers)?;
         let pattern = compiled.map_err(|problem| invalid(input, name, &problem))?;
-        return Ok(Term::Match(Box::new(pattern), Box::new(arguments.swap_remove(0))));
+        return Ok(Term::Match(pattern, Box::new(arguments.swap_remove(0))));
     }
     Ok(Term::Call(function, arguments, Default::default()))
 }

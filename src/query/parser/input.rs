@@ -8,15 +8,45 @@ use winnow::prelude::*;
 use winnow::stream::{Stateful, TokenSlice};
 use winnow::token::any;
 
-use crate::query::budget::Budget;
 use crate::query::error::{QueryError, excerpt};
+use crate::query::function::Patterns;
 use crate::query::lexer::{Kind, Token};
 use crate::query::syntax::{Name, Statement};
 
 /// Words that cannot be a name, except after a dot or in an object literal.
-const RESERVED: &str = "AND AS ASC BETWEEN BY CASE DESC DISTINCT ESCAPE EXISTS FALSE FROM GROUP \
-    HAVING IN IS JOIN LIKE LIMIT NOT NULL OFFSET OR ORDER SELECT TOP TRUE UNDEFINED UNION VALUE \
-    WHERE";
+const RESERVED: &[&str] = &[
+    "AND",
+    "AS",
+    "ASC",
+    "BETWEEN",
+    "BY",
+    "CASE",
+    "DESC",
+    "DISTINCT",
+    "ESCAPE",
+    "EXISTS",
+    "FALSE",
+    "FROM",
+    "GROUP",
+    "HAVING",
+    "IN",
+    "IS",
+    "JOIN",
+    "LIKE",
+    "LIMIT",
+    "NOT",
+    "NULL",
+    "OFFSET",
+    "OR",
+    "ORDER",
+    "SELECT",
+    "TOP",
+    "TRUE",
+    "UNDEFINED",
+    "UNION",
+    "VALUE",
+    "WHERE",
+];
 
 /// The deepest nesting of brackets, calls and operands.
 const MAX_NESTING: usize = 128;
@@ -34,8 +64,7 @@ pub struct State<'a> {
     /// Reads a subquery and its closing bracket. The grammar of expressions cannot import it, since
     /// the grammar of statements imports that one.
     pub subquery: fn(&mut Input<'_>) -> Parsed<Box<Statement>>,
-    /// Bounds the work of compiling regular expressions.
-    pub budget: Budget,
+    pub patterns: &'a Patterns,
 }
 
 #[derive(Debug)]
@@ -93,7 +122,7 @@ pub fn name(input: &mut Input<'_>) -> Parsed<Name> {
 }
 
 pub fn is_name(token: &Token<'_>) -> bool {
-    token.kind == Kind::Word && !RESERVED.split(' ').any(|word| token.is(word))
+    token.kind == Kind::Word && !RESERVED.iter().any(|word| token.is(word))
 }
 
 /// Parses one symbol or keyword.

@@ -12,7 +12,8 @@ use winnow::combinator::{opt, preceded, separated, terminated};
 use winnow::prelude::*;
 use winnow::stream::{Stateful, TokenSlice};
 
-use super::budget::{Allowance, Budget};
+use super::budget::Allowance;
+use super::function::Patterns;
 use super::lexer::{self, Kind};
 use super::limits::MAX_TEXT_BYTES;
 use super::syntax::{Expression, Name, Operator, Origin, Parameter, SortKey, Source, Statement, Term};
@@ -44,7 +45,7 @@ pub fn query(
     parameters: &[(String, String)],
     allowance: Allowance,
 ) -> Result<Checked<Statement>, QueryError> {
-    parse(text, parameters, allowance, |input| {
+    parse(text, parameters, &Patterns::new(allowance), |input| {
         let mut statement = statement(input)?;
         accept(input, ";");
         end(input, "an operator, a later clause or the end")?;
@@ -53,8 +54,12 @@ pub fn query(
     })
 }
 
-pub fn condition(text: &str, parameters: &[(String, String)]) -> Result<Checked<Expression>, QueryError> {
-    parse(text, parameters, Allowance::default(), |input| {
+pub fn condition(
+    text: &str,
+    parameters: &[(String, String)],
+    patterns: &Patterns,
+) -> Result<Checked<Expression>, QueryError> {
+    parse(text, parameters, patterns, |input| {
         let mut item_name = "c".to_owned();
         if accept(input, "FROM") {
             let container = required(input, name, "a name for the item, such as c")?;
@@ -71,7 +76,7 @@ pub fn condition(text: &str, parameters: &[(String, String)]) -> Result<Checked<
 fn parse<T>(
     text: &str,
     parameters: &[(String, String)],
-    allowance: Allowance,
+    patterns: &Patterns,
     whole: fn(&mut Input<'_>) -> Parsed<T>,
 ) -> Result<Checked<T>, QueryError> {
     if text.len() > MAX_TEXT_BYTES {
@@ -100,7 +105,7 @@ fn parse<T>(
             depth: 0,
             allows_aggregates: false,
             subquery,
-            budget: Budget::new(allowance),
+            patterns,
         },
     };
     let syntax = whole(&mut input).map_err(|failure| match failure {

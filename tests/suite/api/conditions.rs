@@ -98,3 +98,21 @@ async fn a_patch_cannot_reach_a_property_that_is_not_stored() {
     }
     assert_eq!(node.get("a").await.unwrap(), stored);
 }
+
+#[tokio::test]
+async fn the_conditions_of_a_request_share_their_regular_expressions_and_one_limit() {
+    let node = Node::with_default(None).await;
+    node.load((0..300).map(|id| item(id, None))).await;
+    let reasons = async |pattern: fn(usize) -> usize| {
+        let touch = |id: usize| Operation {
+            condition: format!("c.id = @id AND NOT RegexMatch(c.id, '^x{}')", pattern(id)),
+            parameters: vec![QueryParameter { name: "@id".into(), json: format!(r#""{}""#, id.min(298)) }],
+            ..by_id(OperationType::Touch, &id.to_string())
+        };
+        let results = bulk(&node, (0..300).map(touch).collect()).await;
+        results.into_iter().map(|result| result.error.map(|error| error.reason).unwrap_or_default()).collect::<Vec<_>>()
+    };
+    assert_eq!(reasons(|id| id % 100).await, [[""; 299].as_slice(), &["CONDITION_FAILED"]].concat());
+    let reasons = reasons(|id| id).await;
+    assert!(reasons[..100] == [""; 100] && reasons[128..] == ["QUERY_TOO_COMPLEX"; 172], "{reasons:?}");
+}
