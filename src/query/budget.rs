@@ -78,6 +78,11 @@ impl Budget {
         self.max.steps == MAX_STEPS
     }
 
+    /// Whether the work after the scan may go on to rows that its page does not need.
+    pub fn has_work_to_spare(&self) -> bool {
+        self.earlier_steps.get() < self.max.steps_after_scan / 16
+    }
+
     pub fn is_spent(&self) -> bool {
         self.steps.get() > self.max.steps || self.built_bytes.get() > self.max.built_bytes
     }

@@ -1,6 +1,7 @@
 //! How a run gathers a sequel for its later pages, and how they follow it.
 
-use super::run::{LaterRows, Run};
+use super::later_rows::{LaterRows, RowGatherer};
+use super::run::Run;
 use super::{Query, SequelBuilder, SequelKind, SequelReader, Spill};
 use crate::model::{self, Error};
 
@@ -24,6 +25,22 @@ impl Run {
         })
     }
 
+    /// Whether an item can have several rows, and so several places in a sequel.
+    pub fn has_joins(&self) -> bool {
+        !self.query.first_statement().sources.is_empty()
+    }
+
+    /// For a query whose items come in the order of its rows, and no later one of which has a row before `bound`. If those
+    /// would change nothing in its page, it ends any sequel there and returns true, and the scan must end.
+    pub fn try_end_before(&mut self, bound: &[u8]) -> bool {
+        let Some(stage) = self.stages.first_mut() else { return false };
+        let ends = stage.end_mut().is_some_and(|end| end.as_deref().is_some_and(|end| end <= bound));
+        if ends && let Some(sequel) = &mut stage.sequel {
+            sequel.cut_at(bound);
+        }
+        ends
+    }
+
     /// Notes the rows of the later pages, if there can be any.
     pub fn begin_sequel(&mut self, spill: Option<Box<dyn Spill>>) {
         let kind = self.sequel_kind().filter(|_| !self.pager.is_last());
@@ -31,7 +48,7 @@ impl Run {
         let builder = SequelBuilder::new(self.pager.position(), spill);
         if kind == SequelKind::Rows {
             stage.widen();
-            self.later_rows = LaterRows::Gathering(builder);
+            self.later_rows = LaterRows::Gathering(RowGatherer::new(builder));
         } else {
             stage.sequel = Some(builder);
         }

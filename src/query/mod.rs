@@ -32,6 +32,7 @@ mod evaluate;
 mod function;
 mod item;
 mod later_pages;
+mod later_rows;
 mod lexer;
 mod like;
 mod limits;

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use super::budget::Budget;
 use super::constraint::Analysis;
 use super::item::{ItemView, Stored};
+use super::later_rows::LaterRows;
 use super::page::{Page, Pager};
 use super::precompute::{self, Precomputer};
 use super::precomputed::Values;
@@ -33,17 +34,6 @@ pub struct Run {
     pub(super) has_all_rows: bool,
     prefilter: Option<Arc<Prefilter>>,
     pub(super) later_rows: LaterRows,
-}
-
-/// For a sequel of [rows](super::SequelKind::Rows).
-#[derive(Debug)]
-pub(super) enum LaterRows {
-    Unknown,
-    Gathering(SequelBuilder),
-    /// The page has been made from one.
-    Replayed {
-        has_more: bool,
-    },
 }
 
 impl Query {
@@ -105,15 +95,6 @@ impl Run {
     /// Whether its rows are the same in whatever order the items come.
     pub fn takes_any_order(&self) -> bool {
         !self.streams() && self.query.subqueries.is_empty()
-    }
-
-    /// For a query whose items come in the order of its rows, and no later one of which has a row before `bound`: whether
-    /// those would change nothing. If so, the scan must end.
-    pub fn ends_before(&mut self, bound: &[u8]) -> bool {
-        let Some(stage) = self.stages.first_mut() else { return false };
-        let ends = stage.end_mut().is_some_and(|end| end.as_deref().is_some_and(|end| end <= bound));
-        stage.sequel.iter_mut().filter(|_| ends).for_each(|sequel| sequel.cut_at(bound));
-        ends
     }
 
     /// False without `FROM`, and once `TOP` or `LIMIT` is reached.
@@ -216,28 +197,26 @@ impl Run {
         }
         let mut rows = match self.later_rows {
             LaterRows::Replayed { has_more } => return Ok((self.pager.finish(has_more)?, None)),
-            LaterRows::Gathering(builder) => Some(builder),
+            LaterRows::Gathering(rows) => Some(rows),
             LaterRows::Unknown => None,
         };
         let items = self.stages.first_mut().and_then(|stage| stage.sequel.take());
         let budget = Budget::new(self.query.allowance);
         let scope = Scope::new(constants(&self.query, &self.pager), &budget, &[], None);
-        let (mut has_more, mut last_position) = (false, Vec::new());
+        let mut has_more = false;
         for (index, statement) in self.query.statements().enumerate() {
             let stage = self.stages.remove(0);
             let mut emit = |position: &[u8], row: Value<'_>| {
                 if let Some(rows) = rows.as_mut().filter(|_| self.stages.is_empty()) {
-                    row.iter().for_each(|row| rows.push(position, row.as_bytes()));
-                    position.clone_into(&mut last_position);
-                    // A pager that is full declines the rest.
-                    return self.pager.offer(position, row).map(|_| Continue(()));
+                    return rows.offer(&mut self.pager, &budget, position, row);
                 }
                 let later = Pipeline { query: &self.query, index: index + 1, stages: &mut self.stages };
                 later.forward(&mut self.pager, &scope, position, row)
             };
             has_more = stage.finish(statement, &scope, &mut emit)?;
         }
-        rows.iter_mut().filter(|_| has_more).for_each(|rows| rows.cut_at(&[&last_position[..], &[0]].concat()));
+        let rows = rows.map(|rows| rows.finish(has_more));
+        let has_more = has_more || rows.as_ref().is_some_and(SequelBuilder::is_cut_short);
         Ok((self.pager.finish(has_more)?, rows.or(items)))
     }
 

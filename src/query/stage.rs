@@ -111,8 +111,11 @@ impl Stage {
 
     /// Makes the last stage hold the rows of as many pages as fit.
     pub fn widen(&mut self) {
-        self.groups.iter_mut().for_each(Window::widen);
-        self.sorter.iter_mut().for_each(|sorter| sorter.rows.widen());
+        match (&mut self.sorter, &mut self.groups) {
+            (Some(sorter), _) => sorter.rows.is_wide = true,
+            (None, Some(groups)) => groups.is_wide = true,
+            (None, None) => {}
+        }
     }
 
     /// Takes a row, with a key that no other has.
@@ -125,6 +128,7 @@ impl Stage {
             row.budget.work(STEPS_PER_LOOKUP)?;
             order::push_identity(&mut self.buffer, row.value_of(expression)?.as_deref(), row.budget)?;
         }
+        groups.is_wide &= row.budget.has_work_to_spare();
         let before = groups.bytes();
         let identity = if self.buffer.is_empty() { ONLY_GROUP } else { &self.buffer };
         if let Some(sequel) = &mut self.sequel {
@@ -249,6 +253,7 @@ impl Sorter {
         mut sequel: Option<&mut SequelBuilder>,
     ) -> Result<(), QueryError> {
         scope.budget.work(STEPS_PER_LOOKUP)?;
+        self.rows.is_wide &= scope.budget.has_work_to_spare();
         position.clear();
         for key in &statement.order_by {
             order::push_sort_key(position, scope.value_of(&key.expression)?.as_deref(), key.descending, scope.budget)?;

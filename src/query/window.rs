@@ -23,6 +23,8 @@ pub struct Window<T> {
     bytes: usize,
     /// `None` if nothing may be dropped.
     max_entries: Option<usize>,
+    /// While this is set, it keeps as many entries as its bytes allow.
+    pub is_wide: bool,
     max_bytes: usize,
     after: Option<Vec<u8>>,
     /// The keys from this one on are left for a later page. Its owner may set it while it is empty.
@@ -41,15 +43,11 @@ impl<T: Weigh> Window<T> {
             entries: BTreeMap::new(),
             bytes: 0,
             max_entries: None,
+            is_wide: false,
             max_bytes: MAX_MEMORY_BYTES,
             after: None,
             end: None,
         }
-    }
-
-    /// Lets it keep as many entries as its bytes allow.
-    pub fn widen(&mut self) {
-        self.max_entries = self.max_entries.map(|_| usize::MAX);
     }
 
     pub fn admits(&self, key: &[u8]) -> bool {
@@ -90,7 +88,7 @@ impl<T: Weigh> Window<T> {
 
         while let Some(max_entries) = self.max_entries
             && self.entries.len() > 1
-            && (self.entries.len() > max_entries || self.bytes > self.max_bytes)
+            && ((self.entries.len() > max_entries && !self.is_wide) || self.bytes > self.max_bytes)
             && let Some((key, entry)) = self.entries.pop_last()
         {
             self.bytes -= weigh(&key, &entry);

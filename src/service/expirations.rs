@@ -97,8 +97,9 @@ impl Subscriber {
         if id_prefix.len() > limits::ID_BYTES {
             return Err(Error::new(Reason::InvalidId, format!("id_prefix must be at most {} bytes", limits::ID_BYTES)));
         }
+        let filter_bytes = condition.as_ref().map_or(0, Condition::pattern_bytes);
         let (store, request) = (call.store.clone(), WatchRequest { start, partition, id_prefix, condition });
-        stream::follow(call, name.clone(), async move { store.watch(&name, request).await }).await
+        stream::follow(call, name.clone(), filter_bytes, async move { store.watch(&name, request).await }).await
     }
 
     pub async fn pull(&self, subscription: &str, options: PullOptions) -> Result<Pulled> {

@@ -62,7 +62,7 @@ impl FeedReader {
     pub async fn watch(self, options: FeedOptions) -> Result<impl Stream<Item = Result<(Vec<Change>, Cursor)>>> {
         let (Self { call, name }, FeedOptions { feed, start, partition, key_filter, .. }) = (self, options);
         let (store, request) = (call.store.clone(), FeedRequest { feed, start: start.check()?, partition, key_filter });
-        stream::follow(call, name.clone(), async move { store.watch_feed(&name, request).await }).await
+        stream::follow(call, name.clone(), 0, async move { store.watch_feed(&name, request).await }).await
     }
 }
 

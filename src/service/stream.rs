@@ -18,6 +18,8 @@ const REPLY_BYTES: usize = 128 << 10;
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 const REPLIES_PER_GROWTH: usize = 32;
 const MOST_GROWTH: usize = 8;
+/// A watch counts as one more for each this many bytes of regular expressions in its filter.
+const FILTER_BYTES_PER_WATCH: usize = 64 << 10;
 
 pub trait Follower: Send {
     type Record: Send;
@@ -94,9 +96,11 @@ impl Streak {
 pub async fn follow<W: Follower, F: Future<Output = Result<W>>>(
     call: Call,
     name: Name,
+    filter_bytes: usize,
     open: F,
 ) -> Result<impl Stream<Item = Result<(Vec<W::Record>, Cursor)>> + use<W, F>> {
-    let slot = call.service.0.quotas.watches.try_take(Holder::Container(name), 1);
+    let slot =
+        call.service.0.quotas.watches.try_take(Holder::Container(name), 1 + filter_bytes / FILTER_BYTES_PER_WATCH);
     let slot = slot.ok_or_else(|| Error::overloaded("too many watches are open"))?;
     let watch = open.await?;
 

@@ -182,7 +182,7 @@ impl Judge {
             (Some(Stop::Throttled(error, judged_count)), _) => {
                 Progress::Throttled(error, Box::new(Batch { judged_count, ..batch }))
             }
-            (None, Some(bound)) if self.run.ends_before(bound) => Progress::Done { exhausted: true },
+            (None, Some(bound)) if self.run.try_end_before(bound) => Progress::Done { exhausted: true },
             _ if batch.scanned >= PAGE_SCAN_ITEMS && self.run.can_pause() => Progress::Done { exhausted: false },
             _ => Progress::More,
         })

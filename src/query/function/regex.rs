@@ -3,8 +3,13 @@
 //! Matching never backtracks, so it takes at most the text's length times the pattern's size. That
 //! worst case is paid for before it starts, and so is compiling.
 
-use std::{cell::RefCell, collections::HashMap, sync::Arc};
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    sync::{Arc, LazyLock},
+};
 
+use quick_cache::{Weighter, sync::Cache};
 use regex_automata::meta::Regex;
 use regex_syntax::ParserBuilder;
 use regex_syntax::hir::{Hir, HirKind};
@@ -31,6 +36,23 @@ const STEPS_PER_FOLDED_CLASS: usize = 4 << 20;
 /// For each byte of the text and each position in the pattern.
 const STEPS_PER_TRANSITION: usize = 4;
 
+/// The constant patterns that were compiled lately, by source and modifiers. A query is parsed for each of its pages, and
+/// a subscription's filter for each read of the log.
+static RECENT: LazyLock<Cache<Source, Arc<Pattern>, ByMemory>> =
+    LazyLock::new(|| Cache::with_weighter(1, RECENT_BYTES, ByMemory));
+const RECENT_BYTES: u64 = 32 << 20;
+
+type Source = (String, String);
+
+#[derive(Clone)]
+struct ByMemory;
+
+impl Weighter<Source, Arc<Pattern>> for ByMemory {
+    fn weight(&self, _: &Source, pattern: &Arc<Pattern>) -> u64 {
+        (pattern.regex.memory_usage() + CACHE_BYTES) as u64
+    }
+}
+
 pub const REGEX_MATCH: Function = function("RegexMatch", 2..=3, |call| {
     let (text, modifiers) = (call.string(0)?, call.optional(2, Call::string)?.unwrap_or_default());
     let source = call.string(1)?;
@@ -40,7 +62,7 @@ pub const REGEX_MATCH: Function = function("RegexMatch", 2..=3, |call| {
 
 #[derive(Debug)]
 pub struct Pattern {
-    source: (String, String),
+    source: Source,
     regex: Regex,
     /// How many places in the pattern a match can be at, with its repetitions written out.
     positions: usize,
@@ -59,8 +81,7 @@ type Compiled<T> = Result<Result<T, String>, QueryError>;
 #[derive(Debug, Default)]
 pub struct Patterns {
     budget: Budget,
-    /// By source and modifiers.
-    compiled: RefCell<HashMap<(String, String), Arc<Pattern>>>,
+    compiled: RefCell<HashMap<Source, Arc<Pattern>>>,
 }
 
 impl Patterns {
@@ -73,30 +94,34 @@ impl Patterns {
         if let Some(pattern) = compiled.get(&key) {
             return Ok(Ok(pattern.clone()));
         }
-        let pattern = Pattern::new(&key.0, &key.1, MAX_CONSTANT_BYTES, &self.budget)?.map(Arc::new);
+        let pattern = match RECENT.get(&key) {
+            // It costs the same, so that whether a request is refused does not depend on earlier ones.
+            Some(pattern) => {
+                charge_for_source(&key.0, &key.1, &self.budget)?;
+                charge_for_automaton(&pattern.regex, &self.budget).map(|()| Ok(pattern))?
+            }
+            None => Pattern::new(&key.0, &key.1, MAX_CONSTANT_BYTES, &self.budget)?
+                .map(Arc::new)
+                .inspect(|pattern| RECENT.insert(key.clone(), pattern.clone())),
+        };
         Ok(pattern.inspect(|pattern| drop(compiled.insert(key, pattern.clone()))))
     }
 
-    /// The most memory that they take.
+    /// The memory of their automata.
     pub fn bytes(&self) -> usize {
-        self.compiled.borrow().values().map(|pattern| pattern.regex.memory_usage() + CACHE_BYTES).sum()
+        self.compiled.borrow().values().map(|pattern| pattern.regex.memory_usage()).sum()
     }
 }
 
 impl Pattern {
     fn new(source: &str, modifiers: &str, max_bytes: usize, budget: &Budget) -> Compiled<Self> {
-        // This also fails at once if earlier patterns have used up the memory.
-        budget.build(CACHE_BYTES).map_err(blame_patterns)?;
         if source.len() > MAX_PATTERN_BYTES {
             return Err(QueryError::TooComplex { limit: MAX_PATTERN_BYTES, unit: "bytes in a regular expression" });
         }
         if modifiers.contains(|modifier| !"imsx".contains(modifier)) {
             return Ok(Err("the modifiers of a regular expression are i, m, s and x".to_owned()));
         }
-        let may_fold = modifiers.contains('i') || source.contains("(?");
-        let classes = ["[", r"\p", r"\P"].map(|start| source.matches(start).count()).iter().sum::<usize>();
-        let folding = if may_fold && has_wide_class(source) { classes * STEPS_PER_FOLDED_CLASS } else { 0 };
-        budget.work(STEPS_PER_PATTERN + source.len() * STEPS_PER_PATTERN_BYTE + folding).map_err(blame_patterns)?;
+        charge_for_source(source, modifiers, budget)?;
 
         let mut parser = ParserBuilder::new();
         parser.nest_limit(MAX_PATTERN_NESTING).case_insensitive(modifiers.contains('i'));
@@ -112,8 +137,7 @@ impl Pattern {
             let _ = budget.work(max_bytes * STEPS_PER_AUTOMATON_BYTE);
             return Err(QueryError::TooComplex { limit: max_bytes, unit: "bytes in a compiled regular expression" });
         };
-        budget.work(regex.memory_usage() * STEPS_PER_AUTOMATON_BYTE).map_err(blame_patterns)?;
-        budget.build(regex.memory_usage()).map_err(blame_patterns)?;
+        charge_for_automaton(&regex, budget)?;
         Ok(Ok(Self { source: (source.to_owned(), modifiers.to_owned()), regex, positions: positions(&syntax) }))
     }
 
@@ -121,6 +145,19 @@ impl Pattern {
         budget.work((text.len() + 1).saturating_mul(self.positions).saturating_mul(STEPS_PER_TRANSITION))?;
         Ok(self.regex.is_match(text))
     }
+}
+
+fn charge_for_source(source: &str, modifiers: &str, budget: &Budget) -> Result<(), QueryError> {
+    let may_fold = modifiers.contains('i') || source.contains("(?");
+    let classes = ["[", r"\p", r"\P"].map(|start| source.matches(start).count()).iter().sum::<usize>();
+    let folding = if may_fold && has_wide_class(source) { classes * STEPS_PER_FOLDED_CLASS } else { 0 };
+    budget.work(STEPS_PER_PATTERN + source.len() * STEPS_PER_PATTERN_BYTE + folding).map_err(blame_patterns)?;
+    budget.build(CACHE_BYTES).map_err(blame_patterns)
+}
+
+fn charge_for_automaton(regex: &Regex, budget: &Budget) -> Result<(), QueryError> {
+    budget.work(regex.memory_usage() * STEPS_PER_AUTOMATON_BYTE).map_err(blame_patterns)?;
+    budget.build(regex.memory_usage()).map_err(blame_patterns)
 }
 
 fn blame_patterns(error: QueryError) -> QueryError {

@@ -33,6 +33,11 @@ impl SequelBuilder {
         Self { buffer_limit, ..self }
     }
 
+    /// Whether it has been given more than `count` entries to keep.
+    pub fn has_more_than(&self, count: usize) -> bool {
+        self.buffer.len() > count || self.sequel.has_overflowed
+    }
+
     pub fn is_cut_short(&self) -> bool {
         self.sequel.ceiling.is_some()
     }
@@ -50,6 +55,7 @@ impl SequelBuilder {
         }
         self.buffer.push((position, payload));
         if self.buffer.bytes() > self.buffer_limit {
+            self.sequel.has_overflowed = true;
             let mut full = mem::take(&mut self.buffer);
             // What stays in memory of the spilled blocks has a limit too.
             self.can_spill =

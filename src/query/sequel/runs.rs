@@ -37,6 +37,8 @@ pub struct Sequel {
     pub(super) floor: Option<Vec<u8>>,
     /// It lacks the positions from this one on.
     pub(super) ceiling: Option<Vec<u8>>,
+    /// Whether its entries were too many for memory.
+    pub has_overflowed: bool,
 }
 
 #[derive(Debug)]

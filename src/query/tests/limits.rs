@@ -2,6 +2,7 @@ use super::super::budget::Budget;
 use super::super::like;
 use super::super::limits::{MAX_PAGE_BYTES, MAX_TEXT_BYTES};
 use super::{Item, NOW_MILLIS, QueryError, Timestamp, joined, pages, parse, rows, store, stored_item};
+use crate::query::{Allowance, Query};
 
 const MEBIBYTE: usize = 1 << 20;
 
@@ -251,4 +252,21 @@ fn values_that_are_evaluated_ahead_take_little_more_memory_than_their_items() {
     let ready = precomputer.run(&shard.settings, &vec![header; 1000], &mut bodies);
     assert!(ready.get(0).is_some() && ready.bytes() < 1 << 20);
     assert!(ready.get(999).is_none() && bodies[999] == Some(body));
+}
+
+#[test]
+fn gathering_later_rows_does_not_use_up_the_work_that_a_page_needs() {
+    let items = store((0..600).map(|number| format!(r#"{{"n":{number}}}"#)));
+    let dear = "LENGTH(REPLICATE('x', 1000))";
+    for text in [
+        format!("SELECT VALUE {dear} FROM c GROUP BY c.n ORDER BY c.n"),
+        format!("SELECT VALUE {dear} FROM (SELECT TOP 600 VALUE c.n FROM c) n GROUP BY n"),
+    ] {
+        let query = Query::parse_within(&text, &[], Allowance::SMALL).unwrap();
+        let mut run = query.start(3, None, NOW_MILLIS).unwrap();
+        run.begin_sequel(None);
+        items.iter().for_each(|(key, json)| _ = run.push(key, json).unwrap());
+        let (page, sequel) = run.finish_with_sequel(true).unwrap();
+        assert!(page.rows == ["1000"; 3] && page.resume.is_some() && sequel.unwrap().is_cut_short(), "{text}");
+    }
 }

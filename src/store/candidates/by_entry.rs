@@ -19,6 +19,8 @@ use crate::{
 
 /// Past this many ranges each reads less ahead, which bounds the memory of the entries that wait.
 const MANY_RANGES: usize = 1024;
+/// One call makes no more reads than this, so that the query can stop between calls if its caller has left.
+const MOST_READS: usize = 128;
 
 /// An item's key, with the index of its shard in [`View::parts`].
 pub type Located = (usize, ItemKey);
@@ -46,10 +48,10 @@ impl MergedEntries {
         }
     }
 
-    /// About `limit` of the next items, and a position before which no later one has a row. That is `None` at the end.
+    /// Up to about `limit` of the next items, and a position before which no later one has a row. That is `None` at the end.
     pub fn next(&mut self, view: &View, limit: usize) -> Result<(Vec<Located>, Option<Vec<u8>>)> {
-        let mut found = Vec::new();
-        while found.len() < limit {
+        let (mut found, mut read_count) = (Vec::new(), 0);
+        while found.len() < limit && read_count < MOST_READS {
             let bound = self.bounds.first().map(|(bound, _)| bound);
             if self.waiting.peek().is_some_and(|Reverse((position, _))| bound.is_none_or(|bound| position <= bound)) {
                 found.extend(self.waiting.pop().map(|Reverse((_, item))| item));
@@ -60,14 +62,14 @@ impl MergedEntries {
             let share =
                 ((limit - found.len()) / (others + 1)).max(if others > MANY_RANGES { 2 } else { SHORTEST_READ });
             let (entries, bound) = range.next(&*view.snapshot, &view.parts[range.part].shard, share)?;
+            self.bounds.extend(bound.map(|bound| (bound, number)));
+            read_count += 1;
             if others == 0 && self.waiting.is_empty() {
                 found.extend(entries.into_iter().map(|entry| (range.part, entry.key)));
-                self.bounds.extend(bound.map(|bound| (bound, number)));
                 break;
             }
             let placed = |entry: Entry| Reverse((range.position_of(&*view.snapshot, &entry), (range.part, entry.key)));
             self.waiting.extend(entries.into_iter().map(placed));
-            self.bounds.extend(bound.map(|bound| (bound, number)));
         }
         let waiting = self.waiting.peek().map(|Reverse((position, _))| position);
         Ok((found, self.bounds.first().map(|(bound, _)| bound).into_iter().chain(waiting).min().cloned()))

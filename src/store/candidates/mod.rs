@@ -67,7 +67,9 @@ impl Candidates {
         let parts = || 0..view.parts.len();
         let after = run.position().unwrap_or_default();
         let source = match (&plan.access, sequel) {
-            (_, Some(sequel)) => Source::ByPosition(ByPosition::new(vec![Stream::Sequel(sequel)], true, true)),
+            (_, Some(sequel)) => {
+                Source::ByPosition(ByPosition::new(vec![Stream::Sequel(sequel)], true, run.has_joins()))
+            }
             (Access::Index(index), _) if let Some(order) = index.order.filter(|_| index.pins_partition) => {
                 Source::ByPosition(ByPosition::new(
                     vec![Stream::Entries(MergedEntries::new(parts(), index, order, after))],
@@ -83,7 +85,7 @@ impl Candidates {
                 return Ok(Self::in_disk_order(view));
             }
             (access, _) => {
-                if list.is_none() && plan.has_range() {
+                if list.is_none() && plan.has_range() && run.needs_items() {
                     list = Some(KeyList::of_range(view, access, run)?.finish());
                 }
                 match list.as_ref().and_then(|list| list.after(&place_reached(view, run).unwrap_or_default(), 0)) {

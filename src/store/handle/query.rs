@@ -32,8 +32,9 @@ use crate::{
 
 /// How many batches one trip to a thread may take, if the page may well end in them.
 const BATCHES_PER_TRIP: usize = 4;
-/// It takes more while it has had less than this many items and bytes, as it does from many shards.
-const SHORTEST_TRIP: (usize, u64) = (1024, 1 << 20);
+/// A batch that has some items but fewer than this, and few bytes, counts as a part of one. Many shards give many such.
+const WHOLE_BATCH_ITEMS: usize = 256;
+const WHOLE_BATCH_BYTES: usize = 256 << 10;
 /// The longest text and parameters of a query that is tried on the thread that received it.
 const INLINE_REQUEST_BYTES: usize = 1 << 10;
 
@@ -293,17 +294,16 @@ impl Scan {
 
         let may_list = may_prescan(&plan, &run) || (run.streams() && plan.has_range());
         let mut paging = match if may_list { Some(SequelKind::Items) } else { run.sequel_kind() } {
-            Some(kind) => Paging::new(sequels, request.identity(&view, &run), kind, &view, &run)?,
+            Some(kind) => Some(Paging::new(sequels, request.identity(&view, &run), kind, &view, &run)?),
             None => None,
         };
         let list = paging.as_ref().and_then(|paging| paging.key_list(&view, &run));
-        let sequel = paging.as_mut().map_or(Ok(None), |paging| paging.follow(&mut run))?;
+        let sequel = paging.as_mut().map_or(Ok(None), |paging| paging.begin(sequels, &view, &mut run))?;
         let candidates = Candidates::new(&view, &plan, &run, list, sequel)?;
         let sees_all = !run.streams() && !candidates.are_sorted();
         if matches!(plan.access, Access::Scan) {
             run.begin_prefilter();
         }
-        paging.iter().for_each(|paging| paging.gather(sequels, &view, &mut run));
         let feeder = Feeder::new(view, candidates, run.reads_body());
         let damage = request.skip_damaged.then(Damage::default);
         let judge = Judge {
@@ -322,15 +322,11 @@ impl Scan {
         if !self.judge.run.needs_items() {
             return Ok((Progress::Done { exhausted: false }, self));
         }
-        let (scanned, bytes) = (self.feeder.candidates.scanned(), self.judge.retrieved.bytes);
-        for count in 0.. {
-            let is_short = self.feeder.candidates.scanned().abs_diff(scanned) < SHORTEST_TRIP.0
-                && self.judge.retrieved.bytes - bytes < SHORTEST_TRIP.1;
-            if count >= BATCHES_PER_TRIP && !is_short {
-                break;
-            }
+        let mut taken = 0.0;
+        while taken < BATCHES_PER_TRIP as f64 {
             self.prescan_if_worthwhile(clock)?;
             let batch = self.ahead.take().map_or_else(|| self.feeder.next(), Ok)?;
+            taken += batch.as_ref().map_or(1.0, weight);
             match self.judge.take(batch, now)? {
                 Progress::More => {}
                 progress => return Ok((progress, self)),
@@ -359,7 +355,7 @@ impl Scan {
     fn finish(self, exhausted: bool, sequels: &Sequels) -> Result<QueryPage> {
         let Judge { run, mut charge, retrieved, damage, mut pays_at_end, .. } = self.judge;
         let Feeder { view, candidates, .. } = self.feeder;
-        let (streams, is_worth_keeping) = (run.streams(), Paging::is_worth_keeping(&candidates, &run));
+        let (streams, surplus) = (run.streams(), Paging::surplus(&candidates, &run));
         let (page, gathered) = run.finish_with_sequel(exhausted)?;
         if charge.0 == 0.0 {
             (charge, pays_at_end) = (RequestUnits::LOOKUP, true);
@@ -368,7 +364,7 @@ impl Scan {
             view.first().spend(charge)?;
         }
         if let Some(paging) = self.paging {
-            let gathered = gathered.filter(|_| is_worth_keeping && page.resume.is_some());
+            let gathered = gathered.filter(|gathered| gathered.has_more_than(surplus) && page.resume.is_some());
             let sequel = if streams { candidates.list } else { gathered.map(SequelBuilder::finish) };
             paging.finish(sequels, &view, &page, sequel);
         }
@@ -378,4 +374,11 @@ impl Scan {
 
 fn may_prescan(plan: &Plan, run: &Run) -> bool {
     plan.scans_container() && run.streams() && run.reads_body()
+}
+
+/// An empty batch counts as a whole one, since finding that it was empty may have been much work.
+fn weight(Batch { headers, .. }: &Batch) -> f64 {
+    let bytes: usize = headers.iter().map(|header| header.bytes as usize).sum();
+    let share = headers.len() as f64 / WHOLE_BATCH_ITEMS as f64 + bytes as f64 / WHOLE_BATCH_BYTES as f64;
+    if headers.is_empty() { 1.0 } else { share.min(1.0) }
 }

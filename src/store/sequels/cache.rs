@@ -1,6 +1,6 @@
 //! The sequels of the queries that callers are paging through. Losing one only costs its next page a scan.
 
-use std::{collections::VecDeque, path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
@@ -14,7 +14,8 @@ use crate::{
 const MOST_BYTES: usize = 64 << 20;
 const MOST_SEQUELS: usize = 256;
 /// Of temporary files: for one container's queries, and in all.
-const SPILL_BYTES: (usize, usize) = (2 << 30, 3 << 30);
+const CONTAINER_SPILL_BYTES: usize = 2 << 30;
+const NODE_SPILL_BYTES: usize = 3 << 30;
 /// A caller that gives up says nothing, so a sequel that has a file is dropped when it has been unused for this long.
 const LONGEST_IDLE: Duration = Duration::from_secs(120);
 
@@ -37,7 +38,7 @@ struct Kept {
 
 pub struct Sequels {
     /// The one that was used longest ago comes first. A query has at most one.
-    kept: Mutex<VecDeque<Kept>>,
+    kept: Mutex<Vec<Kept>>,
     /// Closing a large file is slow, so those that have one wait here for [`Self::reclaim`].
     dropped: Mutex<Vec<Arc<Sequel>>>,
     spill_folder: PathBuf,
@@ -49,45 +50,46 @@ impl Default for Sequels {
         // `/tmp` is often in memory.
         let spill_folder = std::env::var_os("TMPDIR").map_or("/var/tmp".into(), PathBuf::from);
         let (kept, dropped) = Default::default();
-        Self { kept, dropped, spill_folder, spill_quota: Quota::new(SPILL_BYTES.0, SPILL_BYTES.1) }
+        Self { kept, dropped, spill_folder, spill_quota: Quota::new(CONTAINER_SPILL_BYTES, NODE_SPILL_BYTES) }
     }
 }
 
 impl Sequels {
     pub fn get(&self, id: SequelId, now: Timestamp) -> Option<Arc<Sequel>> {
         let mut kept = self.kept.lock();
-        let place = kept.iter().position(|each| each.id == id)?;
-        let found = kept.remove(place)?;
-        kept.push_back(Kept { last_use: now, ..found });
-        kept.back().map(|found| found.sequel.clone())
+        let found = kept.extract_if(.., |each| each.id == id).next()?;
+        Some(kept.push_mut(Kept { last_use: now, ..found }).sequel.clone())
     }
 
-    pub fn set(&self, id: SequelId, sequel: Option<Arc<Sequel>>, now: Timestamp) {
+    pub fn insert(&self, id: SequelId, sequel: Arc<Sequel>, now: Timestamp) {
         let mut kept = self.kept.lock();
-        let place = kept.iter().position(|each| each.id.query == id.query);
-        self.discard(place.and_then(|place| kept.remove(place)));
-        kept.extend(sequel.map(|sequel| Kept { id, memory_bytes: sequel.memory_bytes(), sequel, last_use: now }));
+        self.discard(kept.extract_if(.., |each| each.id.query == id.query));
+        kept.push(Kept { id, memory_bytes: sequel.memory_bytes(), sequel, last_use: now });
         while kept.len() > MOST_SEQUELS || kept.iter().map(|each| each.memory_bytes).sum::<usize>() > MOST_BYTES {
-            self.discard(kept.pop_front());
+            self.discard(kept.drain(..1));
         }
     }
 
-    pub fn new_spill(&self, container: Name) -> Box<dyn Spill> {
+    pub fn remove(&self, query: u128) {
+        self.discard(self.kept.lock().extract_if(.., |each| each.id.query == query));
+    }
+
+    /// Room for a query's next sequel. It drops the last one, whose file would count against the same quota.
+    pub fn new_spill(&self, query: u128, container: Name) -> Box<dyn Spill> {
+        let last: Vec<_> = self.kept.lock().extract_if(.., |each| each.id.query == query).collect();
+        drop(last);
         Box::new(SpillFile::new(self.spill_folder.clone(), self.spill_quota.empty(Holder::Container(container))))
     }
 
     /// Closes the files of the sequels that were dropped, or are idle.
     pub fn reclaim(&self, now: Timestamp) {
-        self.kept.lock().retain(|each| {
-            let is_idle = each.sequel.has_spilled() && now.since(each.last_use) >= LONGEST_IDLE;
-            self.dropped.lock().extend(is_idle.then(|| each.sequel.clone()));
-            !is_idle
-        });
+        let is_idle = |each: &mut Kept| each.sequel.has_spilled() && now.since(each.last_use) >= LONGEST_IDLE;
+        self.discard(self.kept.lock().extract_if(.., is_idle));
         let dropped = std::mem::take(&mut *self.dropped.lock());
         drop(dropped);
     }
 
-    fn discard(&self, kept: Option<Kept>) {
+    fn discard(&self, kept: impl Iterator<Item = Kept>) {
         self.dropped.lock().extend(kept.map(|kept| kept.sequel).filter(|sequel| sequel.has_spilled()));
     }
 }
@@ -98,19 +100,19 @@ mod tests {
     use crate::query::SequelBuilder;
 
     #[test]
-    fn a_file_is_closed_once_its_sequel_is_replaced_or_has_been_idle() {
+    fn a_file_is_closed_once_its_sequel_is_removed_or_has_been_idle() {
         let sequels = Sequels::default();
         let id = |query| SequelId { query, revisions: None, live_count: None };
         let [replaced, idle, used, small] = [(0, 20), (1, 20), (2, 20), (3, 1)].map(|(query, count)| {
-            let spill = sequels.new_spill(Name::new("container", "orders").unwrap());
+            let spill = sequels.new_spill(query, Name::new("container", "orders").unwrap());
             let mut builder = SequelBuilder::new(None, Some(spill)).with_buffer(200);
             (0..count).for_each(|position| builder.push(&[position], &[]));
             let sequel = builder.finish();
-            sequels.set(id(query), Some(sequel.clone()), Timestamp(0));
+            sequels.insert(id(query), sequel.clone(), Timestamp(0));
             Arc::downgrade(&sequel)
         });
         let are_open = || [&replaced, &idle, &used, &small].map(|sequel| sequel.strong_count() > 0);
-        sequels.set(id(0), None, Timestamp(0));
+        sequels.remove(0);
         sequels.get(id(2), Timestamp(1));
         sequels.reclaim(Timestamp(119_999));
         assert_eq!(are_open(), [false, true, true, true]);

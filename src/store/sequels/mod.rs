@@ -17,12 +17,13 @@ use crate::{
     query::{Page, Run, Sequel, SequelKind, SequelReader},
 };
 
-/// An index that gives the order makes a sequel needless, unless the page has had to read this many items beyond its own.
-const LEAST_SURPLUS: usize = 1024;
+/// A page whose items come in the order of its rows reads up to one chunk too many. It keeps a sequel only if it has had
+/// this many rows beyond its own, which means that they tie in the index.
+const LEAST_TIES: usize = 2048;
 
 /// For one page of a query that can have a sequel.
 pub struct Paging {
-    id: SequelId,
+    query: u128,
     kind: SequelKind,
     /// What an earlier page left, whether or not it serves this one.
     known: Option<Arc<Sequel>>,
@@ -30,21 +31,13 @@ pub struct Paging {
 }
 
 impl Paging {
-    /// `query` is the same for all the pages of one query. `None` if this page can do nothing for the next.
-    pub fn new(sequels: &Sequels, query: u128, kind: SequelKind, view: &View, run: &Run) -> Result<Option<Self>> {
-        let is_first = run.position().is_none();
-        // Most of these have only one page, and counting the live items is not free.
-        if kind == SequelKind::Rows && is_first {
-            return Ok(None);
-        }
-        let revisions = view.parts.iter().map(|part| part.shard.state.last_revision);
-        let id = SequelId {
-            query,
-            revisions: (kind != SequelKind::Items).then(|| revisions.sum()),
-            live_count: (kind == SequelKind::Rows).then(|| expiry::count_live(view)).transpose()?,
+    /// `query` is the same for all the pages of one query.
+    pub fn new(sequels: &Sequels, query: u128, kind: SequelKind, view: &View, run: &Run) -> Result<Self> {
+        let known = match run.position() {
+            Some(_) => sequels.get(identify(query, kind, view)?, view.first().now),
+            None => None,
         };
-        let known = if is_first { None } else { sequels.get(id, view.first().now) };
-        Ok(Some(Self { id, kind, known, is_following: false }))
+        Ok(Self { query, kind, known, is_following: false })
     }
 
     /// For a query that streams: the list of keys, or the note that it was given up.
@@ -53,30 +46,31 @@ impl Paging {
         self.known.clone().filter(|list| list.is_abandoned() || list.after(&place, 0).is_some())
     }
 
-    /// For any other: has the run follow the known sequel, if that serves its page. Returns the items to push into it.
-    pub fn follow(&mut self, run: &mut Run) -> Result<Option<SequelReader>> {
-        let known = self.known.as_ref().zip(run.position()).filter(|_| !run.streams());
-        let Some(reader) = known.and_then(|(known, position)| known.after(position, run.demand())) else {
+    /// For any other: has the run follow the known sequel, if that serves its page, or else gather one if that is likely
+    /// to be of use. It returns the items of a sequel that names some, which are then the page's only candidates.
+    pub fn begin(&mut self, sequels: &Sequels, view: &View, run: &mut Run) -> Result<Option<SequelReader>> {
+        if run.streams() {
             return Ok(None);
-        };
-        self.is_following = true;
-        run.follow(reader)
-    }
-
-    /// Has a run that follows none gather a sequel, where that is likely to be of use.
-    pub fn gather(&self, sequels: &Sequels, view: &View, run: &mut Run) {
-        // On a busy container, the groups' sequel would be untrue before its first use.
-        if self.is_following || run.streams() || (self.kind == SequelKind::Groups && self.known.is_none()) {
-            return;
         }
-        // Most callers never read as far as memory holds, so it spills only for one that has.
-        let spills = self.known.as_ref().is_some_and(|known| !known.is_abandoned());
-        run.begin_sequel(spills.then(|| sequels.new_spill(view.settings().name.container.clone())));
+        let known = self.known.take();
+        let served = known.as_ref().zip(run.position()).and_then(|(known, after)| known.after(after, run.demand()));
+        if let Some(reader) = served {
+            self.is_following = true;
+            return run.follow(reader);
+        }
+        // Unless the last page saw the same items, a sequel that any write ends would be untrue before its first use.
+        if self.kind == SequelKind::Items || known.is_some() {
+            // Most callers never read as far as memory holds, so it spills only for one that has. With joins, a page
+            // must remember the items that it has had, and only the limit on memory bounds those.
+            let spills = known.is_some_and(|known| known.has_overflowed) && !run.has_joins();
+            run.begin_sequel(spills.then(|| sequels.new_spill(self.query, view.settings().name.container.clone())));
+        }
+        Ok(None)
     }
 
-    /// Whether what the run has gathered from these candidates is worth keeping.
-    pub fn is_worth_keeping(candidates: &Candidates, run: &Run) -> bool {
-        !candidates.are_sorted() || candidates.scanned() > run.demand().saturating_add(LEAST_SURPLUS)
+    /// The most rows that a page may gather from these candidates and still do without a sequel.
+    pub fn surplus(candidates: &Candidates, run: &Run) -> usize {
+        if candidates.are_sorted() { run.demand().saturating_add(LEAST_TIES) } else { 0 }
     }
 
     /// `sequel` is what this page has gathered, or its list of keys.
@@ -85,8 +79,20 @@ impl Paging {
         if self.is_following && page.resume.is_some() && !page.rows.is_empty() {
             return;
         }
-        // Its id tells the next page whether there has been a new revision.
-        let sequel = sequel.or_else(|| (self.kind == SequelKind::Groups).then(|| Arc::new(Sequel::abandoned())));
-        sequels.set(self.id, sequel.filter(|_| page.resume.is_some()), view.first().now);
+        // The id of an empty one tells the next page whether the items have changed.
+        let sequel = sequel.or_else(|| (self.kind != SequelKind::Items).then(|| Arc::new(Sequel::abandoned())));
+        match sequel.filter(|_| page.resume.is_some()).map(|sequel| (identify(self.query, self.kind, view), sequel)) {
+            Some((Ok(id), sequel)) => sequels.insert(id, sequel, view.first().now),
+            _ => sequels.remove(self.query),
+        }
     }
+}
+
+fn identify(query: u128, kind: SequelKind, view: &View) -> Result<SequelId> {
+    let revisions = view.parts.iter().map(|part| part.shard.state.last_revision);
+    Ok(SequelId {
+        query,
+        revisions: (kind != SequelKind::Items).then(|| revisions.sum()),
+        live_count: (kind == SequelKind::Rows).then(|| expiry::count_live(view)).transpose()?,
+    })
 }

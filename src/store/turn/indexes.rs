@@ -172,7 +172,9 @@ impl Turn<'_> {
             }
             let count = values.len();
             self.set_entries(&stored.key, values);
-            self.items[&stored.key].present.iter_mut().for_each(|present| present.set_entry_count(count));
+            if let Some(present) = &mut self.items[&stored.key].present {
+                present.set_entry_count(count);
+            }
         }
         self.bytes += bytes;
         // Items that this turn creates are not in the scan, and were indexed as they were written.

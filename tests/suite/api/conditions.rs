@@ -116,3 +116,18 @@ async fn the_conditions_of_a_request_share_their_regular_expressions_and_one_lim
     let reasons = reasons(|id| id).await;
     assert!(reasons[..100] == [""; 100] && reasons[128..] == ["QUERY_TOO_COMPLEX"; 172], "{reasons:?}");
 }
+
+#[tokio::test]
+async fn a_watch_whose_filter_takes_much_memory_counts_as_many() {
+    let node = Node::with_default(None).await;
+    let request = WatchExpirationsRequest { filter: r"RegexMatch(c.a, '\\w{100}')".into(), ..Default::default() };
+    let mut watches = Vec::new();
+    let refusal = loop {
+        match node.watch(request.clone()).await {
+            Ok(watch) if watches.len() < 200 => watches.push(watch),
+            outcome => break outcome.map(drop),
+        }
+    };
+    refused(refusal, Code::ResourceExhausted, "OVERLOADED");
+    assert!(watches.len() > 50);
+}

@@ -141,3 +141,13 @@ async fn a_result_too_large_for_memory_is_read_with_few_scans() {
     assert_eq!(counts, ["13"; 2000]);
     assert_eq!(charges.iter().filter(is_scan).count(), 3);
 }
+
+#[tokio::test]
+async fn a_sort_that_an_index_serves_in_full_sees_new_items_however_many_it_has_passed_over() {
+    let node = loaded(1).await;
+    node.create_index("n", &["/n"], false).await;
+    let text = "SELECT VALUE c.n FROM c WHERE c.n + 0 BETWEEN 3400 AND 3900 ORDER BY c.n";
+    let add = async |_| node.load([r#"{"id":"new","n":3550.5}"#.to_owned()]).await;
+    let (rows, _) = rows_and_charges(&node, text, add).await;
+    assert_eq!((rows.len(), &*rows[151]), (502, "3550.5"));
+}

@@ -65,8 +65,14 @@ pub fn run(job: Job, tree: &Tree, clock: &SteadyClock) {
         Job::Flush => flush::flush(tree),
         Job::Compact => compaction::compact(tree),
         Job::CollectGarbage => {
-            let must_erase = tree.state.lock().erasure.is_due();
-            garbage::collect(tree, if must_erase { Goal::Erase { now: clock.now() } } else { Goal::Space })
+            let state = tree.state.lock();
+            let goal = match (state.erasure.is_due(), state.space.is_collection_due(tree.usage(&state))) {
+                (true, _) => Goal::Erase { now: clock.now() },
+                (false, false) if state.are_scans_wasteful() => Goal::Tombstones,
+                (false, _) => Goal::Space,
+            };
+            drop(state);
+            garbage::collect(tree, goal)
         }
     };
     match &outcome {

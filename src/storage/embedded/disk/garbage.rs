@@ -23,6 +23,8 @@ const BATCHES_PER_STORE: u64 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Goal {
+    /// Drops the dead entries, and leaves the values where they are.
+    Tombstones,
     /// Gives back most of the space for little copying.
     Space,
     /// Leaves nothing in any file that was dead at this time.
@@ -99,6 +101,7 @@ fn plan(tree: &Tree, position: u64, goal: Goal) -> Vec<BTreeSet<u64>> {
     let (mut batches, mut batch_bytes) = (Vec::<BTreeSet<u64>>::new(), 0);
     for segment in &candidates {
         let is_wanted = match goal {
+            Goal::Tombstones => false,
             Goal::Space => garbage > tolerated && segment.live_bytes * 100 < segment.bytes * DENSE_PERCENT,
             // A WAL segment also holds keys and short values, which may be dead though all its long values live.
             Goal::Erase { .. } => segment.is_wal || segment.live_bytes < segment.bytes,

@@ -126,7 +126,7 @@ impl State {
 
     /// Whether scans have lost as much time to tombstones as a collection would take to drop them. A caller that takes
     /// items from the front of an index and deletes them would otherwise step over all the earlier ones each time.
-    fn are_scans_wasteful(&self) -> bool {
+    pub fn are_scans_wasteful(&self) -> bool {
         // The first million steps stand for the collection's syncs.
         let steps = self.version.skipped_count.load(Relaxed).checked_sub(self.mib);
         steps.is_some_and(|steps| steps / STEPS_PER_MERGED_ENTRY > self.version.sources().entry_count() as u64)
