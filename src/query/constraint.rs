@@ -50,11 +50,13 @@ pub struct Analysis<'a> {
     /// The path that each level's variable stands for.
     variables: Vec<(usize, Vec<PathStep>)>,
     pub constraints: Vec<Constraint>,
+    /// The equalities in each branch of one `OR` of the filter. Every item that passes meets those of some branch.
+    pub branches: Vec<Vec<Constraint>>,
 }
 
 impl<'a> Analysis<'a> {
     pub fn of(statement: &Statement, scope: Scope<'a>) -> Self {
-        let mut analysis = Self { scope, variables: Vec::new(), constraints: Vec::new() };
+        let mut analysis = Self { scope, variables: Vec::new(), constraints: Vec::new(), branches: Vec::new() };
         analysis.statement(statement);
         analysis
     }
@@ -102,22 +104,32 @@ impl<'a> Analysis<'a> {
             part.steps = earlier;
         }
         let mut common = self.equalities(part);
+        // With only one subject, the constraint says all that the branches do.
+        let (listed, mut branches) =
+            (|found: &[(Subject, Vec<String>)]| found.iter().cloned().map(one_of).collect(), Vec::new());
+        branches.extend((common.len() > 1).then(|| listed(&common)));
         for other in others {
             if common.is_empty() {
                 return;
             }
             let mut found = self.equalities(other);
+            branches.extend((!branches.is_empty()).then(|| listed(&found)));
             common.retain_mut(|(subject, values)| {
                 let place = found.iter().position(|(other, _)| other == subject);
                 place.map(|place| values.extend(found.swap_remove(place).1)).is_some()
             });
         }
-        self.constraints.extend(common.into_iter().map(|(subject, values)| (subject, Values::OneOf(values))));
+        if common.len() > 1 {
+            self.branches = branches;
+        }
+        self.constraints.extend(common.into_iter().map(one_of));
     }
 
     fn equalities(&mut self, part: Part<'_>) -> Vec<(Subject, Vec<String>)> {
-        let start = self.constraints.len();
+        // An `OR` inside a branch says nothing of the items that pass by another.
+        let (start, branches) = (self.constraints.len(), std::mem::take(&mut self.branches));
         self.conjunction(part);
+        self.branches = branches;
         let equality =
             |(subject, values)| if let Values::OneOf(values) = values { Some((subject, values)) } else { None };
         self.constraints.drain(start..).filter_map(equality).collect()
@@ -232,6 +244,10 @@ impl<'a> Analysis<'a> {
         encoded.pop();
         Some(Values::Within(prefixed(encoded)))
     }
+}
+
+fn one_of((subject, values): (Subject, Vec<String>)) -> Constraint {
+    (subject, Values::OneOf(values))
 }
 
 fn is_constant(Part { first, steps }: Part<'_>) -> bool {

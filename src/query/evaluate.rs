@@ -28,18 +28,51 @@ impl<'a> Scope<'a> {
     }
 
     pub fn evaluate(&self, expression: &'a Expression) -> Evaluated<'a> {
-        let (mut value, steps) = match (&expression.first, expression.steps.as_slice()) {
+        self.evaluate_steps(&expression.first, &expression.steps)
+    }
+
+    fn evaluate_steps(&self, first: &'a Term, steps: &'a [Step]) -> Evaluated<'a> {
+        let (mut value, mut steps) = match (first, steps) {
             (Term::Item, [step, rest @ ..]) if step.operator == Operator::Index => {
                 (self.item_member(&self.operand(step, 0)?)?, rest)
             }
             (first, steps) => (self.term(first)?, steps),
         };
-        for step in steps {
+        let mut is_in_chain = false;
+        while let [step, rest @ ..] = steps {
+            let is_or = step.operator == Operator::Or;
+            if is_or
+                && !is_in_chain
+                && let Some((places, count)) = self.choose_branches(steps)?
+            {
+                // The others are false, which changes nothing unless the value so far is no boolean.
+                value = value::from_truth(value::truth(&value));
+                for place in places {
+                    value = self.apply(value, &steps[*place as usize])?;
+                }
+                (steps, is_in_chain) = (&steps[count..], true);
+                continue;
+            }
             self.charge_for(&value)?;
-            value = self.apply(value, step)?;
+            (value, steps, is_in_chain) = (self.apply(value, step)?, rest, is_or);
         }
         self.charge_for(&value)?;
         Ok(value)
+    }
+
+    /// For a long chain of `OR`, whose first branches each begin by comparing the same path with a constant: the places
+    /// of those whose constant is the path's value, and how many such branches there are.
+    fn choose_branches(&self, chain: &'a [Step]) -> Result<Option<(&'a [u32], usize)>, QueryError> {
+        let Some((first, path, _)) = chain[0].leading_equality() else { return Ok(None) };
+        let constants = || {
+            let equalities = chain.iter().map_while(Step::leading_equality);
+            equalities
+                .take_while(|other| (other.0, other.1) == (first, path))
+                .map(|(.., constant)| self.constant(constant))
+        };
+        let Some(set) = chain[0].set.get(constants, self.budget) else { return Ok(None) };
+        let Some(json) = self.evaluate_steps(first, path)? else { return Ok(None) };
+        Ok(Some((set.find(&json, self.budget)?, set.element_count)))
     }
 
     /// Charges the budget for one read of a value. An operator that does more charges the rest itself.
@@ -142,14 +175,16 @@ impl<'a> Scope<'a> {
     }
 
     fn set_of<'s>(&self, set: &'s LazySet, elements: &[Expression]) -> Option<&'s ValueSet> {
-        let constant = |element: &Expression| {
-            let is_constant = matches!(element.first, Term::Literal(_) | Term::Parameter(_))
-                && matches!(element.steps[..], [] | [Step { operator: Operator::Negative, .. }]);
-            let budget = Budget::default();
-            let scope = Scope::new(self.constants, &budget, &[], None);
-            is_constant.then(|| Some(scope.evaluate(element).ok()??.into_owned().into()))?
-        };
-        set.get(|| elements.iter().map(constant), self.budget)
+        set.get(|| elements.iter().map(|element| self.constant(element)), self.budget)
+    }
+
+    /// The value of a literal or a parameter, perhaps negated.
+    fn constant(&self, element: &Expression) -> Value<'static> {
+        let is_constant = matches!(element.first, Term::Literal(_) | Term::Parameter(_))
+            && matches!(element.steps[..], [] | [Step { operator: Operator::Negative, .. }]);
+        let budget = Budget::default();
+        let scope = Scope::new(self.constants, &budget, &[], None);
+        is_constant.then(|| Some(scope.evaluate(element).ok()??.into_owned().into()))?
     }
 
     /// Builds an array or object from those of its children that are defined.

@@ -32,8 +32,10 @@ pub enum Kind {
 
 impl Token<'_> {
     /// Whether this is the given symbol or, in any case, the given keyword.
+    #[inline]
     pub fn is(&self, text: &str) -> bool {
-        self.text.eq_ignore_ascii_case(text)
+        self.text.len() == text.len()
+            && self.text.bytes().zip(text.bytes()).all(|(one, other)| one.eq_ignore_ascii_case(&other))
     }
 }
 

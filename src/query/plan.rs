@@ -8,7 +8,7 @@ use std::ops::{Range, RangeInclusive};
 
 use super::Query;
 use super::budget::Budget;
-use super::constraint::{Analysis, Subject, Values};
+use super::constraint::{Analysis, Constraint, Subject, Values};
 use super::scope::{Constants, Scope};
 use super::{entry, order};
 use crate::model::{
@@ -17,6 +17,8 @@ use crate::model::{
 
 /// A path that would multiply the ranges or partitions past this is left to the evaluator.
 const MAX_RANGES: usize = 4096;
+/// About as many as the longest text can name one by one.
+const MAX_LISTED_KEYS: usize = 16 << 10;
 const STEPS_PER_RANGE: usize = 128;
 
 #[derive(Debug)]
@@ -103,7 +105,9 @@ impl Query {
         let sort_keys = sort_keys.map(|key| (analysis.subject_of(&key.expression), key.descending)).collect();
         let has_one_row_per_item = statement.sources.is_empty() && !statement.distinct;
         let mut planner = Planner { analysis, budget: &budget, sort_keys, has_one_row_per_item };
-        let partitions = partition.map(|partition| vec![partition.clone()]).or_else(|| planner.partitions(schema));
+        let partitions = partition
+            .map(|partition| vec![partition.clone()])
+            .or_else(|| planner.partitions(schema, &planner.analysis.constraints));
         for (component, path) in partition.iter().flat_map(|key| key.components()).zip(&schema.key_paths) {
             let values = component.to_json().map(|json| Values::OneOf(vec![json]));
             planner.analysis.constraints.extend(values.map(|values| (Subject::Path(path.steps()), values)));
@@ -119,7 +123,8 @@ impl Planner<'_> {
         indexes: impl Iterator<Item = &'a SecondaryIndex>,
         partitions: Option<&[PartitionKey]>,
     ) -> Access {
-        if let Some(keys) = partitions.and_then(|partitions| self.keys(schema, partitions)) {
+        let all = &self.analysis.constraints;
+        if let Some(keys) = self.keys_of_branches(schema).or_else(|| self.keys(schema, partitions?, all)) {
             return Access::Keys(keys);
         }
         // Within partitions, an index must be sure to read no more than a scan of them would.
@@ -147,15 +152,6 @@ impl Planner<'_> {
         range_count <= MAX_RANGES && self.budget.work(range_count * STEPS_PER_RANGE).is_ok()
     }
 
-    /// The fewest values that any constraint lists for a path.
-    fn one_of(&self, path: &[PathStep]) -> Option<&[String]> {
-        let lists = self.constraints_on(Subject::Path(path.to_vec())).filter_map(|values| match values {
-            Values::OneOf(list) => Some(&list[..]),
-            Values::Within(_) => None,
-        });
-        lists.min_by_key(|list| list.len())
-    }
-
     /// What the ranges on a subject have in common. That means nothing for the elements of an array.
     fn within(&self, subject: Subject) -> Option<Range<Vec<u8>>> {
         let ranges = self.constraints_on(subject).filter_map(|values| match values {
@@ -169,10 +165,11 @@ impl Planner<'_> {
         self.analysis.constraints.iter().filter(move |(each, _)| *each == subject).map(|(_, values)| values)
     }
 
-    fn partitions(&self, schema: &Schema) -> Option<Vec<PartitionKey>> {
+    fn partitions(&self, schema: &Schema, constraints: &[Constraint]) -> Option<Vec<PartitionKey>> {
         let mut keys: Vec<Vec<PartitionKey>> = vec![Vec::new()];
         for path in &schema.key_paths {
-            let Some(values) = self.one_of(&path.steps()).filter(|values| self.can_list(values.len() * keys.len()))
+            let Some(values) =
+                one_of(constraints, &path.steps()).filter(|values| self.can_list(values.len() * keys.len()))
             else {
                 break;
             };
@@ -188,7 +185,19 @@ impl Planner<'_> {
         keys.into_iter().map(|key| PartitionKey::list(key.into_iter().map(Ok)).ok()).collect()
     }
 
-    fn keys(&self, schema: &Schema, partitions: &[PartitionKey]) -> Option<Vec<ItemKey>> {
+    /// For a list of keys, such as `(c.id = 'a' AND c.user = 1) OR (c.id = 'b' AND c.user = 2)`.
+    fn keys_of_branches(&self, schema: &Schema) -> Option<Vec<ItemKey>> {
+        let mut keys = Vec::new();
+        for branch in Some(&self.analysis.branches).filter(|branches| !branches.is_empty())? {
+            keys.extend(self.keys(schema, &self.partitions(schema, branch)?, branch)?);
+            if keys.len() > MAX_LISTED_KEYS {
+                return None;
+            }
+        }
+        Some(keys)
+    }
+
+    fn keys(&self, schema: &Schema, partitions: &[PartitionKey], constraints: &[Constraint]) -> Option<Vec<ItemKey>> {
         let whole = |partition: &PartitionKey| match (partition.components(), schema.key_paths.len()) {
             ([only], 1) => Some(only.clone()),
             (components, count) => (components.len() == count).then(|| partition.clone()),
@@ -200,8 +209,7 @@ impl Planner<'_> {
             };
             return Some(partitions.iter().filter_map(key).collect());
         }
-        let ids = self
-            .one_of(&[PathStep::Name("id".to_owned())])
+        let ids = one_of(constraints, &[PathStep::Name("id".to_owned())])
             .filter(|ids| self.can_list(ids.len() * partitions.len()))?;
         let ids: Vec<_> = ids.iter().filter_map(|id| json::unquote(id)).collect();
         Some(
@@ -216,7 +224,8 @@ impl Planner<'_> {
         let paths = &index.definition.paths;
         let (mut prefixes, mut equality_count) = (vec![vec![index.id]], 0);
         for path in paths {
-            let values = self.one_of(&path.steps).filter(|values| self.can_list(values.len() * prefixes.len()));
+            let values = one_of(&self.analysis.constraints, &path.steps)
+                .filter(|values| self.can_list(values.len() * prefixes.len()));
             let component = |json: &String| {
                 order::encode(Some(json), self.budget).ok().map(|mut bytes| {
                     entry::cut_short(&mut bytes, 0);
@@ -276,6 +285,15 @@ impl Planner<'_> {
         let is_ordered = self.sort_keys.first() == Some(&(Some(Subject::ExpireTime), false));
         Some(Access::Deadlines { range: time(&start, Timestamp(0))..=time(&end, Timestamp::MAX), is_ordered })
     }
+}
+
+/// The fewest values that any constraint lists for a path.
+fn one_of<'a>(constraints: &'a [Constraint], path: &[PathStep]) -> Option<&'a [String]> {
+    let lists = constraints.iter().filter_map(|constraint| match constraint {
+        (Subject::Path(steps), Values::OneOf(list)) if steps == path => Some(&list[..]),
+        _ => None,
+    });
+    lists.min_by_key(|list| list.len())
 }
 
 /// A range of encodings as one of components, which may be cut short.

@@ -4,6 +4,7 @@
 use std::sync::OnceLock;
 
 use foldhash::{HashMap, HashSet};
+use smallvec::SmallVec;
 
 use super::{QueryError, budget::Budget, order, value::Value};
 use crate::model::json;
@@ -28,8 +29,10 @@ impl PartialEq for LazySet {
 
 #[derive(Clone, Debug, Default)]
 pub struct ValueSet {
-    /// A number for the [identity](order::push_identity) of each distinct element.
-    numbers: HashMap<Vec<u8>, usize>,
+    /// The places in the list of each distinct element, by its [identity](order::push_identity).
+    places: HashMap<Vec<u8>, SmallVec<[u32; 2]>>,
+    /// The length of the list.
+    pub element_count: usize,
     has_composites: bool,
 }
 
@@ -54,31 +57,30 @@ impl LazySet {
 
 impl ValueSet {
     fn of<'a>(elements: impl Iterator<Item = Value<'a>>) -> Option<Box<Self>> {
-        let (mut set, mut count, budget) = (Self::default(), 0, Budget::default());
+        let (mut set, budget) = (Self::default(), Budget::default());
         for element in elements {
             let json = element.filter(|json| json.len() <= LONGEST_ELEMENT_BYTES)?;
-            let number = set.numbers.len();
-            set.numbers.entry(identity(&json, &budget).ok()?).or_insert(number);
+            set.places.entry(identity(&json, &budget).ok()?).or_default().push(set.element_count as u32);
             set.has_composites |= json.starts_with(['[', '{']);
-            count += 1;
+            set.element_count += 1;
         }
-        (count >= FEWEST_ELEMENTS).then(|| Box::new(set))
+        (set.element_count >= FEWEST_ELEMENTS).then(|| Box::new(set))
     }
 
     /// How many distinct elements it has.
     pub fn len(&self) -> usize {
-        self.numbers.len()
+        self.places.len()
     }
 
     pub fn contains(&self, json: &str, budget: &Budget) -> Result<bool, QueryError> {
-        self.find(json, budget).map(|number| number.is_some())
+        self.find(json, budget).map(|places| !places.is_empty())
     }
 
     /// Whether an array has at least `count` of its distinct elements.
     pub fn shares(&self, array: &str, count: usize, budget: &Budget) -> Result<bool, QueryError> {
         let mut shared = HashSet::default();
         for element in json::children(array) {
-            shared.extend(self.find(element.value, budget)?);
+            shared.extend(self.find(element.value, budget)?.first().copied());
             if shared.len() >= count {
                 return Ok(true);
             }
@@ -86,13 +88,13 @@ impl ValueSet {
         Ok(false)
     }
 
-    /// It does not read a large value that cannot be equal to any element.
-    fn find(&self, json: &str, budget: &Budget) -> Result<Option<usize>, QueryError> {
+    /// Where the list has a value, in order. It does not read a large one that cannot be equal to any element.
+    pub fn find(&self, json: &str, budget: &Budget) -> Result<&[u32], QueryError> {
         let is_long_string = json.starts_with('"') && json.len() > LONGEST_ESCAPE * LONGEST_ELEMENT_BYTES;
         if is_long_string || (json.starts_with(['[', '{']) && !self.has_composites) {
-            return Ok(None);
+            return Ok(&[]);
         }
-        Ok(self.numbers.get(&identity(json, budget)?).copied())
+        Ok(self.places.get(&identity(json, budget)?).map_or(&[], |places| places))
     }
 }
 

@@ -135,7 +135,7 @@ pub struct Step {
     pub operator: Operator,
     /// The operands other than the value so far: none for `NOT`, one for `+`, two for `BETWEEN`.
     pub operands: Vec<Expression>,
-    /// Of the operands of `IN`.
+    /// Of the operands of `IN`, or for the first `OR` of a chain, of the constants that its branches begin by testing.
     pub set: LazySet,
 }
 
@@ -208,6 +208,22 @@ impl From<Term> for Expression {
     fn from(first: Term) -> Self {
         let steps = Vec::new();
         Self { first, steps }
+    }
+}
+
+impl Step {
+    /// For `OR path = value`, perhaps with `AND`s after it: the start and the steps of the path, and the value.
+    pub fn leading_equality(&self) -> Option<(&Term, &[Step], &Expression)> {
+        let Expression { first, steps } = self.operands.first().filter(|_| self.operator == Operator::Or)?;
+        let is_name = |step: &&Step| {
+            step.operator == Operator::Index && step.operands.iter().all(|name| name.literal().is_some())
+        };
+        let (path, rest) = steps.split_at(steps.iter().take_while(is_name).count());
+        let (test, rest) = rest.split_first()?;
+        let fits = matches!(first, Term::Item | Term::Variable { .. })
+            && test.operator == Operator::Equal
+            && rest.iter().all(|step| step.operator == Operator::And);
+        fits.then_some((first, path, test.operands.first()?))
     }
 }
 

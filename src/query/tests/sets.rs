@@ -28,6 +28,14 @@ fn a_long_list_answers_as_its_comparisons_do() {
                 "{value}"
             );
         }
+        for (start, end) in [("false", ""), ("7", ""), ("c.v = 0", " OR c.v > 0"), ("true", " OR c.w = 1")] {
+            let chain = |path: &str| {
+                let branches =
+                    ["@one", "11", "1", "1.0 AND c.w", "'a' AND false", "'a' AND true", "-1", "null", "@one"];
+                format!("{start}{}{end}", branches.map(|branch| format!(" OR {path} = {branch}")).concat())
+            };
+            assert_eq!(rows(&chain("c.v")), rows(&chain("[c.v][0]")), "{value} {start}");
+        }
         for array in
             ["c.v", "[c.v]", "[c.v, -5, -5.0, 11, 12, 13, 14, 15, 16]", "[17, 16, 15, 14, 13, 12, 11, -5, c.v]"]
         {
@@ -56,4 +64,12 @@ fn an_array_is_read_once_however_many_constants_are_looked_for() {
     let (absent, present) = (numbers(20_000..22_000), numbers(18_000..20_000));
     let text = format!("SELECT VALUE [ARRAY_CONTAINS_ANY(c.v, {absent}), ARRAY_CONTAINS_ALL(c.v, {present})] FROM c");
     assert_eq!(page(&Query::parse(&text, &[]).unwrap(), &items, 100, usize::MAX, None).unwrap().rows, ["[false,true]"]);
+}
+
+#[test]
+fn a_long_chain_of_equalities_tries_only_the_branches_that_can_be_true() {
+    let items = store([format!(r#"{{"n":2999,"v":"{}"}}"#, "x".repeat(200_000))]);
+    let branches: Vec<_> = (0..3000).map(|number| format!("(c.v = '{number}' AND c.n = {number})")).collect();
+    let text = format!("SELECT VALUE {} FROM c", branches.join(" OR "));
+    assert_eq!(page(&Query::parse(&text, &[]).unwrap(), &items, 100, usize::MAX, None).unwrap().rows, ["false"]);
 }
