@@ -12,7 +12,7 @@ use super::{format1, purpose::Purpose};
 use crate::{
     model::{Error, Reason, Result},
     storage::{
-        postgres::{Connection, Failure, LONG_STATEMENT_TIMEOUT, Statement, Upgrade},
+        postgres::{COMPRESSION, Connection, Failure, LONG_STATEMENT_TIMEOUT, Statement, Upgrade},
         records::ShardRecord,
     },
 };
@@ -105,7 +105,7 @@ fn upgrade(connection: &mut Connection, purpose: Purpose) -> Result<()> {
         while let Some(last) = convert_containers(connection, &after)? {
             after = last;
         }
-        connection.script(AFTER).map_err(failed)?;
+        connection.script(COMPRESSION).and_then(|()| connection.script(AFTER)).map_err(failed)?;
     }
     connection.commit()?;
     tracing::info!("the schema has been upgraded to version 2");

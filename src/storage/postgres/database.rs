@@ -31,6 +31,8 @@ use crate::{
 pub type Upgrade = fn(&mut Connection) -> Result<()>;
 
 const SCHEMA_VERSION: i32 = 2;
+/// Part of both a new schema and an upgrade.
+pub const COMPRESSION: &str = include_str!("compression.sql");
 pub const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Reading the table of locks holds up the whole server for a moment, so this says whether there is a need.
@@ -191,7 +193,7 @@ fn prepare_schema(connection: &mut Connection, upgrade: Upgrade) -> Result<()> {
         return Err(Error::new(Reason::InvalidConfiguration, message));
     }
     if !holds("SELECT to_regclass('lapsedb.schema_version') IS NOT NULL")? {
-        let mut script = include_str!("schema.sql").to_owned();
+        let mut script = [include_str!("schema.sql"), COMPRESSION].concat();
         // Even with `IF NOT EXISTS` this needs a privilege on the database, which a schema's owner may lack.
         if holds("SELECT to_regnamespace('lapsedb') IS NOT NULL")? {
             script = script.replace("CREATE SCHEMA IF NOT EXISTS lapsedb;", "");

@@ -39,7 +39,7 @@ use std::{path::Path, sync::Arc};
 
 pub use self::{
     connection::{Connection, Failure, LONG_STATEMENT_TIMEOUT, Statement},
-    database::Upgrade,
+    database::{COMPRESSION, Upgrade},
     link::LINK_DESCRIPTORS,
     pools::DEFAULT_CONNECTIONS,
 };

@@ -32,6 +32,8 @@ const SHAPE: &str = "
         SELECT concat_ws(' ', conname, pg_get_constraintdef(oid))
         FROM pg_constraint WHERE connamespace = 'lapsedb'::regnamespace AND contype <> 'n'
         UNION ALL
+        SELECT concat_ws(' ', attrelid::regclass, attname, attcompression) FROM pg_attribute WHERE attcompression = 'l'
+        UNION ALL
         SELECT 'version ' || version FROM lapsedb.schema_version
     ) AS lines (line)";
 
