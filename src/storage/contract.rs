@@ -142,6 +142,11 @@ pub enum Direction {
 
 /// An unchanging view. Its methods take a shard that came from the same view.
 pub trait Snapshot: Send {
+    /// Whether each read is a round trip to a database, which also has to copy a body to keep it when its item ends.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
     /// The same view for other threads, if reading it needs no connection.
     fn share(&self) -> Option<Box<dyn Snapshot + Sync>> {
         None
@@ -178,6 +183,17 @@ pub trait Snapshot: Send {
 
     /// The first or the last entries of a range of the secondary indexes, in the order of `direction`.
     fn entries(&self, shard: &Shard, range: Range<&[u8]>, direction: Direction, limit: usize) -> Result<Vec<Entry>>;
+
+    /// The same for each of several ranges, in one round trip.
+    fn entries_of_each(
+        &self,
+        shard: &Shard,
+        ranges: &[Range<&[u8]>],
+        direction: Direction,
+        limit: usize,
+    ) -> Result<Vec<Vec<Entry>>> {
+        ranges.iter().map(|range| self.entries(shard, range.clone(), direction, limit)).collect()
+    }
 
     /// One answer for each header: `None` if its body is damaged, which must not cost the others.
     fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>>;

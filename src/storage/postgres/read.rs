@@ -7,6 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tokio_postgres::Row;
+
 use super::{
     citus,
     connection::{LONG_STATEMENT_TIMEOUT, Parameters},
@@ -128,6 +130,10 @@ impl Session {
 }
 
 impl Snapshot for Session {
+    fn is_remote(&self) -> bool {
+        true
+    }
+
     fn shard(&self, name: &ShardName) -> Result<Option<Arc<Shard>>> {
         let key = key::of(name);
         self.inner.lost_workers.check(&key)?;
@@ -192,20 +198,42 @@ impl Snapshot for Session {
     }
 
     fn entries(&self, shard: &Shard, range: Range<&[u8]>, direction: Direction, limit: usize) -> Result<Vec<Entry>> {
+        Ok(self.entries_of_each(shard, &[range], direction, limit)?.pop().unwrap_or_default())
+    }
+
+    fn entries_of_each(
+        &self,
+        shard: &Shard,
+        ranges: &[Range<&[u8]>],
+        direction: Direction,
+        limit: usize,
+    ) -> Result<Vec<Vec<Entry>>> {
         // The clause on the shard is for Citus, and its collation keeps the planner from using the primary key.
         macro_rules! select {
             ($order:literal) => {
                 concat!(
-                    r#"SELECT entry, key, long_key FROM lapsedb.entries
-                    WHERE shard = $1 COLLATE "POSIX" AND shard_id = $2 AND entry >= $3 AND entry < $4 ORDER BY entry "#,
+                    r#"SELECT entry, key, long_key, place
+                    FROM unnest($3::bytea[], $4::bytea[]) WITH ORDINALITY AS wanted (low, high, place), LATERAL (
+                        SELECT entry, key, long_key FROM lapsedb.entries
+                        WHERE shard = $1 COLLATE "POSIX" AND shard_id = $2 AND entry >= low AND entry < high ORDER BY entry "#,
                     $order,
-                    " LIMIT $5"
+                    " LIMIT $5) AS found ORDER BY entry ",
+                    $order
                 )
             };
         }
+        let mut all = vec![Vec::new(); ranges.len()];
+        if ranges.is_empty() {
+            return Ok(all);
+        }
         let sql = if direction == Direction::Forwards { select!("ASC") } else { select!("DESC") };
         let (name, id) = (self.key(shard), shard.id().cast_signed());
-        Ok(self.connection.query(sql, &[&name, &id, &range.start, &range.end, &bound(limit)], rows::entry)?)
+        let (starts, ends): (Vec<_>, Vec<_>) = ranges.iter().map(|range| (range.start, range.end)).unzip();
+        let placed = |row: &Row| Ok((rows::unsigned(row, 3)? as usize, rows::entry(row)?));
+        for (place, entry) in self.connection.query(sql, &[&name, &id, &starts, &ends, &bound(limit)], placed)? {
+            all[place - 1].push(entry);
+        }
+        Ok(all)
     }
 
     fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>> {

@@ -20,6 +20,8 @@ use crate::{
 
 /// A purge that moves more than this, in bodies, may take longer than most statements.
 const LARGE_PURGE_BYTES: u64 = 8 << 20;
+/// So may a commit that adds or removes more index entries than this.
+const MANY_ENTRIES: usize = 50_000;
 
 /// The indexed times of a shard's row are rounded up to multiples of these.
 const WAKE_STEP_MILLIS: i64 = 250;
@@ -81,7 +83,11 @@ impl Session {
         let moved =
             expirations().map(|event| &event.item).chain(kept.iter().flat_map(|part| part.changes.ended_bodies()));
         let moved: u64 = moved.map(|header| u64::from(header.bytes)).sum();
-        let long = kept.len() < all.len() || moved > LARGE_PURGE_BYTES;
+        let entry_changes = kept.iter().flat_map(|part| &part.changes.entries);
+        let old_headers = kept.iter().flat_map(|part| &part.changes.items).filter_map(|change| change.old.as_ref());
+        let entry_count = entry_changes.map(|change| change.values.len()).sum::<usize>()
+            + old_headers.map(|header| usize::from(header.entry_count)).sum::<usize>();
+        let long = kept.len() < all.len() || moved > LARGE_PURGE_BYTES || entry_count > MANY_ENTRIES;
         let timeout = if long { LONG_STATEMENT_TIMEOUT } else { STATEMENT_TIMEOUT };
         // Only the statements that log expirations return rows.
         if self.connection.pipeline(timeout, &statements)?.iter().map(Vec::len).sum::<usize>() < expirations().count() {
@@ -123,7 +129,8 @@ fn own_statements<'a>(&Part { key, stored, changes }: &Part<'a>) -> impl Iterato
         log_expirations(key, expirations),
         delete_items(key, expirations, items),
         remove_entries(key, entries),
-        add_entries(key, changes.shard.id(), entries),
+        put_entries(key, changes.shard.id(), entries, true),
+        put_entries(key, changes.shard.id(), entries, false),
         restore_events(key, restored_events),
         remove_events(key, removed_events),
         end_leases(key, leases),
@@ -259,21 +266,39 @@ fn put_items<'a>(parts: &[Part<'a>]) -> Option<Statement<'a>> {
     Some(statement)
 }
 
-/// `OFFSET` keeps it one probe for each key.
+/// Removes each item's entries past the number that it now has. `OFFSET` keeps it one probe for each key.
 fn remove_entries<'a>(name: &'a str, changes: &[EntryChange]) -> Option<Statement<'a>> {
     let sql = r#"
         DELETE FROM lapsedb.entries WHERE shard = $1 COLLATE "POSIX" AND ctid = ANY(ARRAY(
-            SELECT found.ctid FROM unnest($2::bytea[]) AS wanted,
-            LATERAL (SELECT ctid FROM lapsedb.entries WHERE shard = $1 AND key = wanted OFFSET 0) AS found))"#;
-    let stored = changes.iter().filter(|change| change.old.is_some());
-    Some(statement!(sql, name, some(stored.map(|change| rows::indexed_key(&change.key)))?))
+            SELECT found.ctid FROM unnest($2::bytea[], $3::integer[]) AS wanted (item, kept), LATERAL (
+                SELECT ctid FROM lapsedb.entries WHERE shard = $1 AND key = item AND ordinal >= kept OFFSET 0) AS found))"#;
+    let stored = some(changes.iter().filter(|change| change.old.is_some()))?;
+    let keys = column(&stored, |change| rows::indexed_key(&change.key));
+    Some(statement!(sql, name, keys, column(&stored, |change| change.values.len() as i32)))
 }
 
-fn add_entries<'a>(name: &'a str, shard_id: u64, changes: &'a [EntryChange]) -> Option<Statement<'a>> {
-    let sql = insert!("lapsedb.entries", "$2::bytea[], $3::integer[], $4::bigint[], $5::bytea[], $6::bytea[]", "");
+/// For the items that `were_stored`, or else for the new ones. Most writes change few of an item's entries, and the
+/// others are left as they are.
+fn put_entries<'a>(
+    name: &'a str,
+    shard_id: u64,
+    changes: &'a [EntryChange],
+    were_stored: bool,
+) -> Option<Statement<'a>> {
+    macro_rules! put {
+        ($rest:literal) => {
+            insert!("lapsedb.entries", "$2::bytea[], $3::integer[], $4::bigint[], $5::bytea[], $6::bytea[]", $rest)
+        };
+    }
+    let sql = match were_stored {
+        true => put!(
+            "ON CONFLICT (shard, key, ordinal) DO UPDATE SET entry = excluded.entry WHERE entries.entry <> excluded.entry"
+        ),
+        false => put!(""),
+    };
     let of_item =
         |change: &'a EntryChange| (0_i32..).zip(&change.values).map(|(ordinal, value)| (&change.key, ordinal, value));
-    let entries = some(changes.iter().flat_map(of_item))?;
+    let entries = some(changes.iter().filter(|change| change.old.is_some() == were_stored).flat_map(of_item))?;
     Some(statement!(
         sql,
         name,

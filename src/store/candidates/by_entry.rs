@@ -19,15 +19,20 @@ use crate::{
 
 /// Past this many ranges each reads less ahead, which bounds the memory of the entries that wait.
 const MANY_RANGES: usize = 1024;
-/// One call makes no more reads than this, so that the query can stop between calls if its caller has left.
-const MOST_READS: usize = 128;
+/// One call reads about this many ranges at most, so that the query can stop between calls if its caller has left.
+const MOST_READS: usize = 256;
 
 /// An item's key, with the index of its shard in [`View::parts`].
 pub type Located = (usize, ItemKey);
 
 pub struct MergedEntries {
+    /// Shard by shard. Each shard has one more, of its damaged items.
     ranges: Vec<OrderedEntries>,
-    /// For each range that has not ended: a position before which it has no more rows, and its number.
+    /// How many of them are likely to have entries.
+    spread: usize,
+    /// How many have been read at least once.
+    begun_count: usize,
+    /// For each of those that has not ended: a position before which it has no more rows, and its number.
     bounds: BTreeSet<(Vec<u8>, usize)>,
     /// Entries that have been read, each with a position before which it has no row.
     waiting: BinaryHeap<Reverse<(Vec<u8>, Located)>>,
@@ -37,41 +42,73 @@ impl MergedEntries {
     /// `after` is the position of the last row of the page before, or empty.
     pub fn new(parts: Range<usize>, index: &IndexAccess, order: IndexOrder, after: &[u8]) -> Self {
         let unordered = IndexOrder { skipped: 0, count: 0, is_descending: false, settles_ties: false };
-        let damaged = |part| OrderedEntries::new(part, prefixed(entry::damaged_value(index.id)), unordered, &[]);
-        let of_part =
-            |part| index.ranges.iter().map(move |range| OrderedEntries::new(part, range.clone(), order, after));
-        let ranges: Vec<_> = parts.clone().map(damaged).chain(parts.flat_map(of_part)).collect();
-        Self {
-            bounds: (0..ranges.len()).map(|number| (Vec::new(), number)).collect(),
-            ranges,
-            waiting: BinaryHeap::new(),
-        }
+        let of_part = |part| {
+            let damaged = OrderedEntries::new(part, prefixed(entry::damaged_value(index.id)), unordered, &[]);
+            index
+                .ranges
+                .iter()
+                .map(move |range| OrderedEntries::new(part, range.clone(), order, after))
+                .chain([damaged])
+        };
+        let spread = (parts.len() * index.ranges.len()).max(1);
+        let (bounds, waiting) = Default::default();
+        Self { ranges: parts.flat_map(of_part).collect(), spread, begun_count: 0, bounds, waiting }
     }
 
     /// Up to about `limit` of the next items, and a position before which no later one has a row. That is `None` at the end.
     pub fn next(&mut self, view: &View, limit: usize) -> Result<(Vec<Located>, Option<Vec<u8>>)> {
         let (mut found, mut read_count) = (Vec::new(), 0);
         while found.len() < limit && read_count < MOST_READS {
-            let bound = self.bounds.first().map(|(bound, _)| bound);
-            if self.waiting.peek().is_some_and(|Reverse((position, _))| bound.is_none_or(|bound| position <= bound)) {
-                found.extend(self.waiting.pop().map(|Reverse((_, item))| item));
+            let unread = &self.ranges[self.begun_count..];
+            let numbers = if let Some(first) = unread.first() {
+                let count = unread.iter().take(MOST_READS).take_while(|range| range.part == first.part).count();
+                self.begun_count += count;
+                self.begun_count - count..self.begun_count
+            } else if let Some(item) = self.take_waiting() {
+                found.push(item);
                 continue;
-            }
-            let Some((_, number)) = self.bounds.pop_first() else { break };
-            let (others, range) = (self.bounds.len(), &mut self.ranges[number]);
-            let share =
-                ((limit - found.len()) / (others + 1)).max(if others > MANY_RANGES { 2 } else { SHORTEST_READ });
-            let (entries, bound) = range.next(&*view.snapshot, &view.parts[range.part].shard, share)?;
-            self.bounds.extend(bound.map(|bound| (bound, number)));
-            read_count += 1;
-            if others == 0 && self.waiting.is_empty() {
-                found.extend(entries.into_iter().map(|entry| (range.part, entry.key)));
+            } else if let Some((_, number)) = self.bounds.pop_first() {
+                number..number + 1
+            } else {
+                break;
+            };
+            read_count += numbers.len();
+            if let Some(next) = self.read(view, numbers, limit - found.len())? {
+                found.extend(next);
                 break;
             }
-            let placed = |entry: Entry| Reverse((range.position_of(&*view.snapshot, &entry), (range.part, entry.key)));
-            self.waiting.extend(entries.into_iter().map(placed));
+        }
+        if self.begun_count < self.ranges.len() {
+            return Ok((found, Some(Vec::new())));
         }
         let waiting = self.waiting.peek().map(|Reverse((position, _))| position);
         Ok((found, self.bounds.first().map(|(bound, _)| bound).into_iter().chain(waiting).min().cloned()))
+    }
+
+    /// The least entry that waits, unless a range may have a lesser one.
+    fn take_waiting(&mut self) -> Option<Located> {
+        let Reverse((position, _)) = self.waiting.peek()?;
+        let is_next = self.bounds.first().is_none_or(|(bound, _)| position <= bound);
+        is_next.then(|| self.waiting.pop())?.map(|Reverse((_, item))| item)
+    }
+
+    /// Reads on in some ranges of one shard. If there is nothing to merge their entries with, it returns their items.
+    fn read(&mut self, view: &View, numbers: Range<usize>, wanted: usize) -> Result<Option<Vec<Located>>> {
+        let is_alone = self.waiting.is_empty() && self.bounds.is_empty() && self.begun_count == self.ranges.len();
+        let spread = if is_alone && numbers.len() == 1 { 1 } else { self.spread };
+        let share = (wanted / spread).max(if spread > MANY_RANGES { 2 } else { SHORTEST_READ });
+        let (snapshot, ranges) = (&*view.snapshot, &mut self.ranges[numbers.clone()]);
+        let part = ranges[0].part;
+        let stretches = OrderedEntries::next_of_each(ranges, snapshot, &view.parts[part].shard, share)?;
+        let mut next = (is_alone && spread == 1).then(Vec::new);
+        for (number, (entries, bound)) in numbers.zip(stretches) {
+            self.bounds.extend(bound.map(|bound| (bound, number)));
+            let placed = |entry: Entry| Reverse((self.ranges[number].position_of(snapshot, &entry), (part, entry.key)));
+            match &mut next {
+                Some(next) => next.extend(entries.into_iter().map(|entry| (part, entry.key))),
+                None => self.waiting.extend(entries.into_iter().map(placed)),
+            }
+        }
+        Ok(next)
     }
 }

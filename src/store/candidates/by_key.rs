@@ -112,8 +112,9 @@ impl ByKey {
 /// Takes the least keys off the lists, and drops those that have ended.
 fn merge(view: &View, part: usize, lists: &mut Vec<List>, limit: usize) -> Result<Vec<ItemKey>> {
     let share = SHORTEST_READ.max(limit / lists.len().div_ceil(2).max(1));
-    for List { keys, unread } in lists.iter_mut().filter(|list| list.keys.is_empty() && !list.unread.is_empty()) {
-        let found = take_first(&*view.snapshot, &view.parts[part].shard, unread, share)?;
+    let used_up = lists.iter_mut().filter(|list| list.keys.is_empty() && !list.unread.is_empty());
+    let (queues, ranges): (Vec<_>, _) = used_up.map(|List { keys, unread }| (keys, unread)).unzip();
+    for (keys, found) in queues.into_iter().zip(take_first(&*view.snapshot, &view.parts[part].shard, ranges, share)?) {
         keys.extend(found.into_iter().map(|entry| (view.snapshot.rank(&entry.key), entry.key)));
     }
     // Past the last key that a list has read, it may have others that come first.

@@ -1,4 +1,4 @@
-//! Reads one range of a secondary index: as it is stored, or in the order of a query's rows.
+//! Reads ranges of a secondary index: as they are stored, or in the order of a query's rows.
 //!
 //! Rows that tie are in the order of their keys, also when the sort descends. So a descending read goes back from
 //! one value to the next, and forwards through the entries of a value that it has to split.
@@ -14,23 +14,39 @@ use crate::{
 /// The least that each of many ranges or streams reads at once.
 pub const SHORTEST_READ: usize = 8;
 
-/// Reads the first entries of a range, and takes them off it. It is empty once a read has come up short.
+/// Reads the first entries of each range, and takes them off it. A range is empty once a read has come up short.
 pub fn take_first(
     snapshot: &dyn Snapshot,
     shard: &Shard,
-    range: &mut Range<Vec<u8>>,
+    ranges: Vec<&mut Range<Vec<u8>>>,
     limit: usize,
-) -> Result<Vec<Entry>> {
-    if Range::is_empty(range) {
-        return Ok(Vec::new());
+) -> Result<Vec<Vec<Entry>>> {
+    let all = read(snapshot, shard, ranges.iter().map(|range| &**range), Direction::Forwards, limit)?;
+    for (range, found) in ranges.into_iter().zip(&all) {
+        match found.get(limit - 1) {
+            Some(last) => range.start = [&last.value, snapshot.rank(&last.key).as_bytes(), &[0]].concat(),
+            None => *range = Range::default(),
+        }
     }
-    let found = snapshot.entries(shard, &range.start..&range.end, Direction::Forwards, limit)?;
-    match found.get(limit - 1) {
-        Some(last) => range.start = [&last.value, snapshot.rank(&last.key).as_bytes(), &[0]].concat(),
-        None => *range = Range::default(),
-    }
-    Ok(found)
+    Ok(all)
 }
+
+/// It does not ask storage for the ranges that are empty.
+fn read<'a>(
+    snapshot: &dyn Snapshot,
+    shard: &Shard,
+    ranges: impl Iterator<Item = &'a Range<Vec<u8>>> + Clone,
+    direction: Direction,
+    limit: usize,
+) -> Result<Vec<Vec<Entry>>> {
+    let wanted: Vec<_> =
+        ranges.clone().filter(|range| !range.is_empty()).map(|range| &range.start[..]..&range.end[..]).collect();
+    let mut found = snapshot.entries_of_each(shard, &wanted, direction, limit)?.into_iter();
+    Ok(ranges.map(|range| if range.is_empty() { Vec::new() } else { found.next().unwrap_or_default() }).collect())
+}
+
+/// Some entries, and a position before which no later one has a row. That is `None` if there are no more.
+pub type Stretch = (Vec<Entry>, Option<Vec<u8>>);
 
 pub struct OrderedEntries {
     pub part: usize,
@@ -62,22 +78,34 @@ impl OrderedEntries {
         Self { part, order, skipped_bytes, forwards, backwards }
     }
 
-    /// The next entries, and a position before which no later one has a row. That is `None` if there are no more.
-    pub fn next(
-        &mut self,
+    /// The next stretch of each of some ranges of one shard.
+    pub fn next_of_each(
+        all: &mut [Self],
         snapshot: &dyn Snapshot,
         shard: &Shard,
         limit: usize,
-    ) -> Result<(Vec<Entry>, Option<Vec<u8>>)> {
-        let mut found = take_first(snapshot, shard, &mut self.forwards, limit)?;
+    ) -> Result<Vec<Stretch>> {
+        let later = take_first(snapshot, shard, all.iter_mut().map(|each| &mut each.forwards).collect(), limit)?;
+        let nothing = Range::default();
+        let ranges =
+            all.iter().zip(&later).map(|(each, found)| if found.len() < limit { &each.backwards } else { &nothing });
+        let earlier = read(snapshot, shard, ranges, Direction::Backwards, limit)?;
+        let join = |((each, later), earlier): ((&mut Self, _), _)| each.join(snapshot, later, earlier, limit);
+        Ok(all.iter_mut().zip(later).zip(earlier).map(join).collect())
+    }
+
+    /// `found` was read forwards, and `earlier` backwards if that came up short.
+    fn join(
+        &mut self,
+        snapshot: &dyn Snapshot,
+        mut found: Vec<Entry>,
+        mut earlier: Vec<Entry>,
+        limit: usize,
+    ) -> Stretch {
         if let Some(last) = found.get(limit - 1) {
             let bound = self.position_of(snapshot, last);
-            return Ok((found, Some(bound)));
+            return (found, Some(bound));
         }
-        let mut earlier = match &self.backwards {
-            range if range.is_empty() => Vec::new(),
-            range => snapshot.entries(shard, &range.start..&range.end, Direction::Backwards, limit)?,
-        };
         let mut bound = None;
         if let Some(last) = earlier.get(limit - 1).cloned() {
             let (group, is_split) = self.group(&last);
@@ -91,7 +119,7 @@ impl OrderedEntries {
             };
         }
         found.extend(earlier);
-        Ok((found, bound))
+        (found, bound)
     }
 
     /// As much of the position of an entry's rows as the entry tells.

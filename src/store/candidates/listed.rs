@@ -55,8 +55,9 @@ impl KeyList {
             if let Access::Index(index) = access {
                 for mut range in index.ranges.iter().cloned().chain([prefixed(entry::damaged_value(index.id))]) {
                     while !list.is_abandoned() && !range.is_empty() {
-                        let found = take_first(&*view.snapshot, &view.parts[part].shard, &mut range, GATHERED_CHUNK)?;
-                        found.iter().for_each(|entry| push(&mut list, &entry.key));
+                        let found =
+                            take_first(&*view.snapshot, &view.parts[part].shard, vec![&mut range], GATHERED_CHUNK)?;
+                        found.iter().flatten().for_each(|entry| push(&mut list, &entry.key));
                     }
                 }
             } else if let Access::Deadlines { range, .. } = access {

@@ -2,25 +2,19 @@
 
 use std::slice;
 
-use super::{
-    Turn,
-    share::{KEY_COST, removal_cost},
-    slot::Slot,
-};
+use super::{Turn, share::KEY_COST, slot::Slot};
 use crate::{
     model::{
         Body, Error, Header, IndexDefinition, IndexState, ItemKey, Name, Pass, Reason, Result, SecondaryIndex, Shard,
-        limits, prefixed, quote,
+        limits, quote,
     },
-    query::entry::{self, Entries},
-    storage::{Direction, Effect, EntryChange, Lane},
+    query::entry::Entries,
+    storage::{Effect, EntryChange},
     store::cut::cut,
 };
 
-/// A search for a duplicate costs about as much as writing this many bytes.
-const PROBE_COST: usize = 2 << 10;
-/// An item that needs more searches than this goes to the slow lane.
-const FAST_PROBES: usize = 128;
+/// A number's or a short string's, in an index.
+const TYPICAL_VALUE_BYTES: usize = 16;
 
 pub(super) fn create(turns: &mut [Turn], definition: &IndexDefinition) -> Result<()> {
     let settings = &turns[0].shard.settings;
@@ -141,14 +135,19 @@ impl Turn<'_> {
             cut(&headers, self.share.bytes, |header| if need_body { header.bytes as usize } else { 0 });
         let is_last = count == headers.len() && count < self.share.purge;
         headers.truncate(count);
-        let mut bodies = if need_body { self.storage.bodies(self.stored, &headers)? } else { Vec::new() }.into_iter();
+        let bodies = if need_body { self.storage.bodies(self.stored, &headers)? } else { Vec::new() };
+        let mut bodies = bodies.into_iter().map(Option::unwrap_or_default).chain(std::iter::repeat(Body::default()));
+        let is_checked = |index: &SecondaryIndex| index.pass.is_some() && index.definition.is_unique;
+        if self.shard.settings.maintained_indexes().any(is_checked) && self.prefetches_holders() {
+            self.prefetch_holders(headers.iter().cloned().zip(bodies.clone()))?;
+        }
         let (end, settings) = (self.bytes + self.share.bytes, self.shard.settings.clone());
 
         for (place, stored) in headers.iter().enumerate() {
             if self.bytes >= end {
                 return Ok(Some(headers[place - 1].key.clone()));
             }
-            let body = bodies.next().flatten().unwrap_or_default();
+            let body = bodies.next().unwrap_or_default();
             let slot = self.items.entry(stored.key.clone()).or_insert_with(|| Slot::new(Some(stored.clone())));
             let Some(header) = slot.present.clone() else { continue };
             // A write in this turn has made its entries, and checked them.
@@ -190,51 +189,22 @@ impl Turn<'_> {
         }
     }
 
-    /// Another live item of the partition that has one of an item's `values` in this index, if that is unique.
-    fn find_duplicate(&mut self, index: &SecondaryIndex, key: &ItemKey, values: &[Vec<u8>]) -> Result<Option<ItemKey>> {
-        let own = values.iter().filter(|value| index.definition.is_unique && value.first() == Some(&index.id));
-        for (count, value) in own.flat_map(|value| entry::equivalents(&index.definition.paths, value)).enumerate() {
-            if count == FAST_PROBES && self.share.lane == Lane::Fast {
-                return Err(Error::slow_path());
-            }
-            self.bytes += PROBE_COST;
-            let range = prefixed(self.claim(&value, key));
-            let stored =
-                self.storage.entries(self.stored, &range.start..&range.end, Direction::Forwards, usize::MAX)?;
-            let claimed = self.claims.get(&range.start).into_iter().flatten().map(|other| (other.clone(), false));
-            let others: Vec<_> = stored.into_iter().map(|entry| (entry.key, true)).chain(claimed).collect();
-            for (other, is_stored) in others.into_iter().filter(|(other, _)| other != key) {
-                if !self.items.contains_key(&other) {
-                    let header = self.storage.headers(self.stored, slice::from_ref(&other))?.pop().flatten();
-                    self.items.insert(other.clone(), Slot::new(header));
-                }
-                let has_value = self.items[&other].entries.as_ref().map_or(is_stored, |values| values.contains(&value));
-                if has_value && self.live(&other).is_some() {
-                    return Ok(Some(other));
-                }
-            }
-        }
-        Ok(None)
-    }
-
-    /// What the entries of one value in an item's partition start with.
-    fn claim(&self, value: &[u8], key: &ItemKey) -> Vec<u8> {
-        [value, self.storage.rank(&ItemKey::from_bytes(key.split().0)).as_bytes()].concat()
-    }
-
     fn set_entries(&mut self, key: &ItemKey, values: Vec<Vec<u8>>) {
-        for index in self.shard.settings.indexes.iter().filter(|index| index.definition.is_unique) {
-            for value in values.iter().filter(|value| value.first() == Some(&index.id)) {
-                let claimants = self.claims.entry(self.claim(value, key)).or_default();
-                if !claimants.contains(key) {
-                    claimants.push(key.clone());
-                }
-            }
-        }
+        self.note_claims(key, &values);
+        self.entry_count += values.len();
         self.bytes += values.iter().map(|value| KEY_COST * (value.len() + key.as_bytes().len())).sum::<usize>();
         let slot = self.items.entry(key.clone()).or_default();
-        self.bytes += slot.present.as_ref().map_or(0, removal_cost);
         slot.entries = Some(values);
+        if let Some(old) = slot.present.clone() {
+            self.count_removed_entries(&old);
+        }
+    }
+
+    /// Charges the turn for taking an item out of the indexes. With arrays, that can be far more work than its body is.
+    pub(super) fn count_removed_entries(&mut self, item: &Header) {
+        let count = usize::from(item.entry_count);
+        self.entry_count += count;
+        self.bytes += count * KEY_COST * (TYPICAL_VALUE_BYTES + item.key.as_bytes().len());
     }
 
     pub(super) fn take_entry_changes(&mut self) -> Vec<EntryChange> {

@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use super::{
-    Turn,
-    share::{Keys, removal_cost},
-    slot::Slot,
-};
+use super::{Turn, share::Keys, slot::Slot};
 use crate::{
     model::{
         Action, Body, Document, ENVELOPE_BYTES, Error, Header, ItemKey, Operation, Outcome, PartitionKey, Predicate,
@@ -22,6 +18,10 @@ use crate::{
 const FAST_BYTES: usize = 1 << 20;
 /// So does a turn whose conditions have taken this long.
 const FAST_JUDGING: Duration = Duration::from_millis(5);
+/// A body that a database copies into an event or a log of changes is this many times less work than one that is
+/// written. One that stays where it is costs still less.
+const COPIED_BODY_DISCOUNT: usize = 2;
+const KEPT_BODY_DISCOUNT: usize = 16;
 
 impl Turn<'_> {
     /// Fetches what the operations will need in two reads, and not in two for each.
@@ -93,7 +93,7 @@ impl Turn<'_> {
         self.local.admit(&self.shard.state.budget)?;
         let slots: Vec<_> = operations.iter().map(|each| (each.key().clone(), self.slot(each.key()).clone())).collect();
         let (state, expiration_count, mut bytes) = (self.shard.state, self.expirations.len(), 0);
-        let feed_mark = self.feed.mark();
+        let (feed_mark, entry_count) = (self.feed.mark(), self.entry_count);
 
         let apply = |(index, operation)| {
             let read = self.body_read_by(operation).map_or(0, |header| header.bytes);
@@ -101,6 +101,10 @@ impl Turn<'_> {
                 bytes += outcome.item.as_ref().map_or(0, |item| read.max(item.header.bytes) as usize);
                 if bytes > limits::REPLY_BYTES {
                     let message = "the items of a batch must come to at most 3 MiB; split the batch";
+                    return Err(Error::new(Reason::BatchTooLarge, message));
+                }
+                if self.entry_count - entry_count > limits::BATCH_ENTRIES {
+                    let message = "a batch may add and remove at most 100,000 index entries; split the batch";
                     return Err(Error::new(Reason::BatchTooLarge, message));
                 }
                 Ok(Outcome { last_revision: self.shard.state.last_revision, ..outcome })
@@ -253,10 +257,21 @@ impl Turn<'_> {
     fn delete(&mut self, header: &Header) -> Outcome {
         self.keep_unstored_body(&header.key);
         self.record_removal(header, None);
-        self.bytes += removal_cost(header);
+        self.count_removal(header);
         self.shard.state.items.remove(header);
         self.slot(&header.key).present = None;
         Outcome::new(None, RequestUnits::write(header.bytes))
+    }
+
+    /// Charges the turn for an item that is deleted or purged.
+    pub(super) fn count_removal(&mut self, item: &Header) {
+        self.bytes += self.ending_cost(item);
+        self.count_removed_entries(item);
+    }
+
+    /// What a stored body counts for among the turn's bytes when its version ends, though the actor does not read it.
+    fn ending_cost(&self, item: &Header) -> usize {
+        item.bytes as usize / if self.storage.is_remote() { COPIED_BODY_DISCOUNT } else { KEPT_BODY_DISCOUNT }
     }
 
     fn touch(&mut self, live: Header, ttl: Option<Ttl>, options: &WriteOptions) -> Result<Outcome> {
@@ -319,7 +334,8 @@ impl Turn<'_> {
         }
         self.index(&mut header, &document.body)?;
         self.keep_unstored_body(&document.key);
-        self.bytes += document.body.0.len();
+        let kept = live.filter(|_| self.shard.is_logging());
+        self.bytes += document.body.0.len() + kept.map_or(0, |kept| self.ending_cost(kept));
         self.slot(&document.key).body = Some(document.body.clone());
         Ok(Outcome { is_new: live.is_none(), ..self.put_header(header, document.body.clone()) })
     }

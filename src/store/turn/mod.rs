@@ -5,6 +5,7 @@
 //! ones before it. It only reads the commands, so a turn that fails can be run again.
 
 pub mod admin;
+mod claims;
 mod dead_letters;
 mod feed;
 pub mod indexes;
@@ -16,6 +17,7 @@ mod purge;
 mod share;
 mod slot;
 mod subscriptions;
+mod unique;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -23,11 +25,11 @@ use std::{
     time::Duration,
 };
 
-use foldhash::{HashMap, fast::RandomState};
+use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
 pub use self::share::Share;
-use self::slot::Slot;
+use self::{claims::Claims, slot::Slot};
 use super::{
     command::{Answer, Command, Request},
     local::{Local, Locals},
@@ -71,13 +73,13 @@ struct Turn<'a> {
     started: Timestamp,
     share: Share,
     bytes: usize,
+    /// How many index entries it has added or removed, but for the old ones of items that had only a few.
+    entry_count: usize,
     /// How many bytes the present command's patches have scanned.
     patch_bytes: usize,
     effect: Effect,
     items: IndexMap<ItemKey, Slot, RandomState>,
-    /// The items that were given a value of a unique index, by that value and their partition. One that a later
-    /// command has changed or undone stays here, so its slot has the last word.
-    claims: HashMap<Vec<u8>, Vec<ItemKey>>,
+    claims: Claims,
     /// Whether a write has left an item that is expired already.
     has_written_expired: bool,
     expirations: Vec<Event>,
@@ -115,10 +117,11 @@ impl<'a> Turn<'a> {
             started: context.time.started(),
             share: context.share,
             bytes: 0,
+            entry_count: 0,
             patch_bytes: 0,
             effect: if stored.heartbeat_time() <= now { Effect::Durable } else { Effect::Hint },
             items: IndexMap::default(),
-            claims: HashMap::default(),
+            claims: Claims::default(),
             has_written_expired: false,
             expirations: Vec::new(),
             leases: BTreeMap::new(),
@@ -132,7 +135,9 @@ impl<'a> Turn<'a> {
         self.before_commands()?;
         let (count, keys) = self.share.choose(commands, &self.shard);
         let commands = commands.iter().take(count);
-        self.load_items(keys, commands.clone().flat_map(|command| command.request.operations()))?;
+        let operations = commands.clone().flat_map(|command| command.request.operations());
+        self.load_items(keys, operations.clone())?;
+        self.prefetch_for(operations)?;
         let mut answers = Vec::with_capacity(commands.len());
         for command in commands {
             if self.meets_unstored_expiry(command.request.operations()) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Turn, share::removal_cost, slot::Slot};
+use super::{Turn, slot::Slot};
 use crate::model::{Event, Header, Index, Position, RequestUnits, Result, Timestamp};
 
 /// How far past what is due the purge looks for its next item. Renewals leave tombstones all
@@ -10,9 +10,6 @@ use crate::model::{Event, Header, Index, Position, RequestUnits, Result, Timesta
 /// shard rarely wakes.
 const SHORTEST_LOOKAHEAD: Duration = Duration::from_secs(1);
 const LONGEST_LOOKAHEAD: Duration = Duration::from_secs(60);
-/// The bodies of a slice, as a multiple of the turn's share of bytes. The actor does not read them,
-/// but a backend may have to copy each into its event.
-const BYTE_SHARES: usize = 8;
 
 impl Turn<'_> {
     pub(super) fn purge(&mut self) -> Result<()> {
@@ -41,17 +38,13 @@ impl Turn<'_> {
         self.shard.state.items.heads = heads;
         self.items.reserve(due.len());
         self.expirations.reserve(due.len());
-        let mut bytes = 0;
         for (deadline, index, header) in due {
-            // Index entries may use half of the turn's bytes, and leave the rest to its commands.
-            let has_room = self.expirations.len() < limit
-                && bytes < BYTE_SHARES * self.share.bytes
-                && 2 * self.bytes < self.share.bytes;
+            // It leaves half of the turn's bytes to the commands.
+            let has_room = self.expirations.len() < limit && 2 * self.bytes < self.share.bytes;
             // An item with an absolute deadline can be due in two indexes.
             if header.expire_at.is_some() && self.items.contains_key(&header.key) {
                 continue;
             } else if has_room && self.shard.state.budget.purge_allowance() > 0 {
-                bytes += header.bytes as usize;
                 self.items.insert(header.key.clone(), Slot::default());
                 self.expire(header, deadline);
             } else if let Some(position) = header.position_in(index) {
@@ -72,7 +65,7 @@ impl Turn<'_> {
 
     /// Records the expiration of a stored item, which the same commit removes.
     pub(super) fn expire(&mut self, item: Header, deadline: Timestamp) {
-        self.bytes += removal_cost(&item);
+        self.count_removal(&item);
         let state = &mut self.shard.state;
         state.items.remove(&item);
         state.budget.charge_purge(RequestUnits::write(item.bytes));

@@ -6,7 +6,7 @@ use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
 use crate::{
-    model::{Header, ItemKey, Operation, Shard},
+    model::{ItemKey, Operation, Shard},
     storage::Lane,
     store::command::Command,
 };
@@ -16,14 +16,6 @@ pub const KEY_COST: usize = 8;
 /// This many further operations on a turn's items weigh as much as one on another item. They need no lookup, and only
 /// an item's last version is stored. Those that work on the body, such as patches, keep their whole weight.
 const REPEATS_PER_WEIGHT: usize = 4;
-/// A number's or a short string's, in an index.
-const TYPICAL_VALUE_BYTES: usize = 16;
-
-/// What removing an item's entries from the secondary indexes counts for among a turn's bytes. With arrays, that can be
-/// far more than its body.
-pub fn removal_cost(item: &Header) -> usize {
-    usize::from(item.entry_count) * KEY_COST * (TYPICAL_VALUE_BYTES + item.key.as_bytes().len())
-}
 
 /// The distinct keys that some commands name, in the order in which they first do.
 pub type Keys<'a> = IndexSet<&'a ItemKey, RandomState>;

@@ -293,3 +293,30 @@ async fn isolated_items_with_many_entries_are_removed_a_few_to_a_commit() {
         assert!(commit_count().await - before >= least, "{way}");
     }
 }
+
+#[tokio::test]
+async fn a_list_of_ids_with_their_partition_keys_reads_only_those_items() {
+    let node = orders(3, 5000).await;
+    let pairs: Vec<_> = (0..200).map(|id| format!("(c.id = '{id}' AND c.user = {})", id % 50)).collect();
+    let text = format!("SELECT VALUE COUNT(1) FROM c WHERE {}", pairs.join(" OR "));
+    let reply = query(&node, &text).await.unwrap();
+    assert_eq!(
+        (&*reply.rows[0], reply.request_charge, &*node.explain(&text).await),
+        ("200", 200.0, "lookup of 200 keys")
+    );
+}
+
+#[tokio::test]
+async fn a_batch_that_would_change_too_many_entries_is_refused() {
+    let node = with_container(partitioned("/p")).await;
+    node.create_index("tags", &["/tags/[]"], false).await;
+    let tags: Vec<_> = (0..1000).collect();
+    let upserts = |count| {
+        (0..count)
+            .map(|id| whole(OperationType::Upsert, format!(r#"{{"id":"{id}","p":"a","tags":{tags:?}}}"#)))
+            .collect()
+    };
+    batch(&node, "a", upserts(2)).await.unwrap();
+    refused(batch(&node, "a", upserts(99)).await, Code::InvalidArgument, "BATCH_TOO_LARGE");
+    assert_eq!(node.stats().await.live_item_count(), 2);
+}

@@ -11,7 +11,7 @@ const INDEXES: [&[&str]; 7] =
     [&["/a"], &["/b", "/a"], &["/p", "/b"], &["/tags/[]"], &["/lines/[]/sku", "/b"], &["/c/d"], &["/_ts"]];
 
 /// `{x}` and `{y}` stand for random values.
-const FILTERS: [&str; 24] = [
+const FILTERS: [&str; 27] = [
     "true",
     "true",
     "c.a = {x}",
@@ -30,6 +30,9 @@ const FILTERS: [&str; 24] = [
     "c.p = 1 AND c.b > 0",
     "c.p = 1 AND c.a = {x}",
     "c.p IN (1, 2) AND c.id IN ('1', '2', '3', '4')",
+    "(c.id = '1' AND c.p = 1) OR (c.id IN ('2', '9') AND c.p = 2) OR (c.p = 0 AND c.id = '3')",
+    "(c.id = '1' AND c.p = 1) OR (c.id = '2' AND c.p = 2) OR c.id = '3'",
+    "c.b = 1 OR (c.b = 2 AND ((c.id = '1' AND c.p = 1) OR (c.id = '2' AND c.p = 2)))",
     "ARRAY_CONTAINS(c.tags, {x})",
     "ARRAY_CONTAINS_ANY(c.tags, {x}, {y})",
     "EXISTS(SELECT VALUE l FROM l IN c.lines WHERE l.sku IN ({x}, {y}))",
