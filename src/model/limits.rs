@@ -21,8 +21,8 @@ pub const NAME_CHARACTERS: usize = 255;
 
 pub const BATCH_OPERATIONS: usize = 100;
 pub const BATCH_BYTES: usize = 2 * MIB;
-/// The index entries that one batch adds and removes. Any one item can be rewritten within it.
-pub const BATCH_ENTRIES: usize = 100_000;
+/// Of the items that one batch changes, old and new together. Any one item can be rewritten within it.
+pub const BATCH_INDEX_ENTRIES: usize = 100_000;
 pub const BULK_OPERATIONS: usize = 1000;
 pub const GET_KEYS: usize = 1000;
 

@@ -12,6 +12,8 @@ use crate::model::{PathStep, json, prefixed};
 
 /// A filter that says more is read no further, so that planning stays quick.
 const MAX_CONSTRAINTS: usize = 256;
+/// The same for the values in the branches of an `OR`. No plan lists so many.
+const MAX_ALTERNATIVE_VALUES: usize = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Subject {
@@ -50,7 +52,7 @@ pub struct Analysis<'a> {
     /// The path that each level's variable stands for.
     variables: Vec<(usize, Vec<PathStep>)>,
     pub constraints: Vec<Constraint>,
-    /// The equalities in each branch of one `OR` of the filter. Every item that passes meets those of some branch.
+    /// The equalities in each branch of the longest `OR` of the filter. Every item that passes meets those of some branch.
     pub branches: Vec<Vec<Constraint>>,
 }
 
@@ -104,25 +106,26 @@ impl<'a> Analysis<'a> {
             part.steps = earlier;
         }
         let mut common = self.equalities(part);
-        // With only one subject, the constraint says all that the branches do.
-        let (listed, mut branches) =
-            (|found: &[(Subject, Vec<String>)]| found.iter().cloned().map(one_of).collect(), Vec::new());
-        branches.extend((common.len() > 1).then(|| listed(&common)));
+        let (mut branches, mut value_count) = (vec![as_constraints(common.clone())], 0);
         for other in others {
-            if common.is_empty() {
-                return;
-            }
             let mut found = self.equalities(other);
-            branches.extend((!branches.is_empty()).then(|| listed(&found)));
+            value_count += found.iter().map(|(_, values)| values.len()).sum::<usize>();
+            // With only one subject, the constraint says all that the branches do.
+            if common.len() > 1 {
+                branches.push(as_constraints(found.clone()));
+            }
             common.retain_mut(|(subject, values)| {
                 let place = found.iter().position(|(other, _)| other == subject);
                 place.map(|place| values.extend(found.swap_remove(place).1)).is_some()
             });
+            if common.is_empty() || value_count > MAX_ALTERNATIVE_VALUES {
+                return;
+            }
         }
-        if common.len() > 1 {
+        if common.len() > 1 && branches.len() > self.branches.len() {
             self.branches = branches;
         }
-        self.constraints.extend(common.into_iter().map(one_of));
+        self.constraints.extend(as_constraints(common));
     }
 
     fn equalities(&mut self, part: Part<'_>) -> Vec<(Subject, Vec<String>)> {
@@ -246,8 +249,8 @@ impl<'a> Analysis<'a> {
     }
 }
 
-fn one_of((subject, values): (Subject, Vec<String>)) -> Constraint {
-    (subject, Values::OneOf(values))
+fn as_constraints(equalities: Vec<(Subject, Vec<String>)>) -> Vec<Constraint> {
+    equalities.into_iter().map(|(subject, values)| (subject, Values::OneOf(values))).collect()
 }
 
 fn is_constant(Part { first, steps }: Part<'_>) -> bool {

@@ -34,9 +34,19 @@ pub struct Entries {
 impl Entries {
     /// If an index needs the body and that is empty, the item is taken to be damaged.
     pub fn of(settings: &Settings, header: &Header, body: &Body) -> Self {
+        Self::in_indexes(settings.maintained_indexes(), settings, header, body)
+    }
+
+    /// The same in only some of the indexes.
+    pub fn in_indexes<'a>(
+        indexes: impl Iterator<Item = &'a SecondaryIndex>,
+        settings: &Settings,
+        header: &Header,
+        body: &Body,
+    ) -> Self {
         let mut entries = Self::default();
         let view = ItemView::of_item(Stored::Parts(settings, header, body), Self::need_body(settings), None).ok();
-        for index in settings.maintained_indexes() {
+        for index in indexes {
             match view.as_ref().filter(|_| !body.0.is_empty() || !reads_body(index)) {
                 None => entries.values.push(damaged_value(index.id)),
                 Some(view) => {

@@ -48,7 +48,7 @@ impl Run {
         let builder = SequelBuilder::new(self.pager.position(), spill);
         if kind == SequelKind::Rows {
             stage.widen();
-            self.later_rows = LaterRows::Gathering(RowGatherer::new(builder));
+            self.later_rows = LaterRows::Gathering(Box::new(RowGatherer::new(builder)));
         } else {
             stage.sequel = Some(builder);
         }

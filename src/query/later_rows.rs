@@ -11,7 +11,7 @@ use super::value::Value;
 #[derive(Debug)]
 pub enum LaterRows {
     Unknown,
-    Gathering(RowGatherer),
+    Gathering(Box<RowGatherer>),
     /// The page has been made from a sequel.
     Replayed {
         has_more: bool,

@@ -19,7 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 const REPLIES_PER_GROWTH: usize = 32;
 const MOST_GROWTH: usize = 8;
 /// A watch counts as one more for each this many bytes of regular expressions in its filter.
-const FILTER_BYTES_PER_WATCH: usize = 64 << 10;
+const FILTER_BYTES_PER_WATCH: usize = REPLY_BYTES;
 
 pub trait Follower: Send {
     type Record: Send;

@@ -49,7 +49,7 @@ struct ByMemory;
 
 impl Weighter<Source, Arc<Pattern>> for ByMemory {
     fn weight(&self, _: &Source, pattern: &Arc<Pattern>) -> u64 {
-        (pattern.regex.memory_usage() + CACHE_BYTES) as u64
+        pattern.bytes() as u64
     }
 }
 
@@ -81,7 +81,7 @@ type Compiled<T> = Result<Result<T, String>, QueryError>;
 #[derive(Debug, Default)]
 pub struct Patterns {
     budget: Budget,
-    compiled: RefCell<HashMap<Source, Arc<Pattern>>>,
+    compiled: RefCell<HashMap<Source, Compiled<Arc<Pattern>>>>,
 }
 
 impl Patterns {
@@ -90,26 +90,22 @@ impl Patterns {
     }
 
     pub fn compile(&self, source: String, modifiers: String) -> Compiled<Arc<Pattern>> {
-        let (mut compiled, key) = (self.compiled.borrow_mut(), (source, modifiers));
-        if let Some(pattern) = compiled.get(&key) {
-            return Ok(Ok(pattern.clone()));
-        }
-        let pattern = match RECENT.get(&key) {
-            // It costs the same, so that whether a request is refused does not depend on earlier ones.
-            Some(pattern) => {
-                charge_for_source(&key.0, &key.1, &self.budget)?;
-                charge_for_automaton(&pattern.regex, &self.budget).map(|()| Ok(pattern))?
-            }
-            None => Pattern::new(&key.0, &key.1, MAX_CONSTANT_BYTES, &self.budget)?
-                .map(Arc::new)
-                .inspect(|pattern| RECENT.insert(key.clone(), pattern.clone())),
-        };
-        Ok(pattern.inspect(|pattern| drop(compiled.insert(key, pattern.clone()))))
+        self.compiled.borrow_mut().entry((source, modifiers)).or_insert_with_key(|key| self.compile_anew(key)).clone()
     }
 
-    /// The memory of their automata.
+    fn compile_anew(&self, key @ (source, modifiers): &Source) -> Compiled<Arc<Pattern>> {
+        if let Some(pattern) = RECENT.get(key) {
+            // It costs the same, so that whether a request is refused does not depend on earlier ones.
+            charge_for_source(source, modifiers, &self.budget)?;
+            return charge_for_automaton(&pattern.regex, &self.budget).map(|()| Ok(pattern));
+        }
+        let pattern = Pattern::new(source, modifiers, MAX_CONSTANT_BYTES, &self.budget)?.map(Arc::new);
+        Ok(pattern.inspect(|pattern| RECENT.insert(key.clone(), pattern.clone())))
+    }
+
+    /// The most memory that they take.
     pub fn bytes(&self) -> usize {
-        self.compiled.borrow().values().map(|pattern| pattern.regex.memory_usage()).sum()
+        self.compiled.borrow().values().flatten().flatten().map(|pattern| pattern.bytes()).sum()
     }
 }
 
@@ -139,6 +135,10 @@ impl Pattern {
         };
         charge_for_automaton(&regex, budget)?;
         Ok(Ok(Self { source: (source.to_owned(), modifiers.to_owned()), regex, positions: positions(&syntax) }))
+    }
+
+    fn bytes(&self) -> usize {
+        self.regex.memory_usage() + CACHE_BYTES
     }
 
     pub fn is_match(&self, text: &str, budget: &Budget) -> Result<bool, QueryError> {

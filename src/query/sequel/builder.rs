@@ -18,6 +18,7 @@ pub struct SequelBuilder {
     buffer: Block,
     buffer_limit: usize,
     can_spill: bool,
+    pushed_count: usize,
 }
 
 impl SequelBuilder {
@@ -25,7 +26,7 @@ impl SequelBuilder {
     pub fn new(floor: Option<&[u8]>, spill: Option<Box<dyn Spill>>) -> Self {
         let can_spill = spill.is_some();
         let sequel = Sequel { floor: floor.map(<[u8]>::to_vec), spill, ..Sequel::default() };
-        Self { sequel, buffer: Block::default(), buffer_limit: BUFFER_BYTES, can_spill }
+        Self { sequel, buffer: Block::default(), buffer_limit: BUFFER_BYTES, can_spill, pushed_count: 0 }
     }
 
     #[cfg(test)]
@@ -33,9 +34,9 @@ impl SequelBuilder {
         Self { buffer_limit, ..self }
     }
 
-    /// Whether it has been given more than `count` entries to keep.
+    /// Whether it has been given more than `count` entries above its floor.
     pub fn has_more_than(&self, count: usize) -> bool {
-        self.buffer.len() > count || self.sequel.has_overflowed
+        self.pushed_count > count
     }
 
     pub fn is_cut_short(&self) -> bool {
@@ -50,7 +51,14 @@ impl SequelBuilder {
     }
 
     pub fn push(&mut self, position: &[u8], payload: &[u8]) {
-        if Some(position) <= self.sequel.floor.as_deref() || !self.is_below_ceiling(position) {
+        if Some(position) > self.sequel.floor.as_deref() {
+            self.pushed_count += 1;
+            self.keep(position, payload);
+        }
+    }
+
+    fn keep(&mut self, position: &[u8], payload: &[u8]) {
+        if !self.is_below_ceiling(position) {
             return;
         }
         self.buffer.push((position, payload));
@@ -62,7 +70,7 @@ impl SequelBuilder {
                 self.can_spill && self.sequel.memory_bytes() < self.buffer_limit / 2 && self.spill(&mut full).is_some();
             if !self.can_spill {
                 self.cut_at(full.median_position());
-                full.entries().for_each(|(position, payload)| self.push(position, payload));
+                full.entries().for_each(|(position, payload)| self.keep(position, payload));
             }
         }
     }

@@ -86,7 +86,10 @@ impl Session {
         let entry_changes = kept.iter().flat_map(|part| &part.changes.entries);
         let old_headers = kept.iter().flat_map(|part| &part.changes.items).filter_map(|change| change.old.as_ref());
         let entry_count = entry_changes.map(|change| change.values.len()).sum::<usize>()
-            + old_headers.map(|header| usize::from(header.entry_count)).sum::<usize>();
+            + old_headers
+                .chain(expirations().map(|event| &event.item))
+                .map(|header| usize::from(header.entry_count))
+                .sum::<usize>();
         let long = kept.len() < all.len() || moved > LARGE_PURGE_BYTES || entry_count > MANY_ENTRIES;
         let timeout = if long { LONG_STATEMENT_TIMEOUT } else { STATEMENT_TIMEOUT };
         // Only the statements that log expirations return rows.
@@ -129,8 +132,8 @@ fn own_statements<'a>(&Part { key, stored, changes }: &Part<'a>) -> impl Iterato
         log_expirations(key, expirations),
         delete_items(key, expirations, items),
         remove_entries(key, entries),
-        put_entries(key, changes.shard.id(), entries, true),
-        put_entries(key, changes.shard.id(), entries, false),
+        put_entries(key, changes.shard.id(), entries, Items::Stored),
+        put_entries(key, changes.shard.id(), entries, Items::New),
         restore_events(key, restored_events),
         remove_events(key, removed_events),
         end_leases(key, leases),
@@ -277,28 +280,29 @@ fn remove_entries<'a>(name: &'a str, changes: &[EntryChange]) -> Option<Statemen
     Some(statement!(sql, name, keys, column(&stored, |change| change.values.len() as i32)))
 }
 
-/// For the items that `were_stored`, or else for the new ones. Most writes change few of an item's entries, and the
-/// others are left as they are.
-fn put_entries<'a>(
-    name: &'a str,
-    shard_id: u64,
-    changes: &'a [EntryChange],
-    were_stored: bool,
-) -> Option<Statement<'a>> {
+#[derive(PartialEq)]
+enum Items {
+    Stored,
+    New,
+}
+
+/// Most writes change few of a stored item's entries, and the others are left as they are.
+fn put_entries<'a>(name: &'a str, shard_id: u64, changes: &'a [EntryChange], items: Items) -> Option<Statement<'a>> {
     macro_rules! put {
         ($rest:literal) => {
             insert!("lapsedb.entries", "$2::bytea[], $3::integer[], $4::bigint[], $5::bytea[], $6::bytea[]", $rest)
         };
     }
-    let sql = match were_stored {
-        true => put!(
+    let sql = match items {
+        Items::Stored => put!(
             "ON CONFLICT (shard, key, ordinal) DO UPDATE SET entry = excluded.entry WHERE entries.entry <> excluded.entry"
         ),
-        false => put!(""),
+        Items::New => put!(""),
     };
     let of_item =
         |change: &'a EntryChange| (0_i32..).zip(&change.values).map(|(ordinal, value)| (&change.key, ordinal, value));
-    let entries = some(changes.iter().filter(|change| change.old.is_some() == were_stored).flat_map(of_item))?;
+    let entries =
+        some(changes.iter().filter(|change| change.old.is_some() == (items == Items::Stored)).flat_map(of_item))?;
     Some(statement!(
         sql,
         name,

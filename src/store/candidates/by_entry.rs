@@ -92,15 +92,19 @@ impl MergedEntries {
         is_next.then(|| self.waiting.pop())?.map(|Reverse((_, item))| item)
     }
 
-    /// Reads on in some ranges of one shard. If there is nothing to merge their entries with, it returns their items.
+    /// Reads on in some ranges of one shard. If there is no other range to merge with, their items need not wait, and it
+    /// returns them.
     fn read(&mut self, view: &View, numbers: Range<usize>, wanted: usize) -> Result<Option<Vec<Located>>> {
-        let is_alone = self.waiting.is_empty() && self.bounds.is_empty() && self.begun_count == self.ranges.len();
-        let spread = if is_alone && numbers.len() == 1 { 1 } else { self.spread };
+        let spread = if numbers.len() == 1 && self.begun_count == self.ranges.len() {
+            self.bounds.len() + 1
+        } else {
+            self.spread
+        };
         let share = (wanted / spread).max(if spread > MANY_RANGES { 2 } else { SHORTEST_READ });
         let (snapshot, ranges) = (&*view.snapshot, &mut self.ranges[numbers.clone()]);
         let part = ranges[0].part;
         let stretches = OrderedEntries::next_of_each(ranges, snapshot, &view.parts[part].shard, share)?;
-        let mut next = (is_alone && spread == 1).then(Vec::new);
+        let mut next = (spread == 1).then(Vec::new);
         for (number, (entries, bound)) in numbers.zip(stretches) {
             self.bounds.extend(bound.map(|bound| (bound, number)));
             let placed = |entry: Entry| Reverse((self.ranges[number].position_of(snapshot, &entry), (part, entry.key)));

@@ -62,7 +62,8 @@ impl Paging {
         if self.kind == SequelKind::Items || known.is_some() {
             // Most callers never read as far as memory holds, so it spills only for one that has. With joins, a page
             // must remember the items that it has had, and only the limit on memory bounds those.
-            let spills = known.is_some_and(|known| known.has_overflowed) && !run.has_joins();
+            let spills =
+                known.is_some_and(|known| known.has_overflowed) && !run.has_joins() && self.kind != SequelKind::Rows;
             run.begin_sequel(spills.then(|| sequels.new_spill(self.query, view.settings().name.container.clone())));
         }
         Ok(None)
@@ -70,7 +71,12 @@ impl Paging {
 
     /// The most rows that a page may gather from these candidates and still do without a sequel.
     pub fn surplus(candidates: &Candidates, run: &Run) -> usize {
-        if candidates.are_sorted() { run.demand().saturating_add(LEAST_TIES) } else { 0 }
+        match (candidates.are_sorted(), run.has_joins()) {
+            (false, _) => 0,
+            (true, false) => run.demand().saturating_add(LEAST_TIES),
+            // One chunk can have any number of rows.
+            (true, true) => usize::MAX,
+        }
     }
 
     /// `sequel` is what this page has gathered, or its list of keys.

@@ -138,8 +138,8 @@ impl Turn<'_> {
         let bodies = if need_body { self.storage.bodies(self.stored, &headers)? } else { Vec::new() };
         let mut bodies = bodies.into_iter().map(Option::unwrap_or_default).chain(std::iter::repeat(Body::default()));
         let is_checked = |index: &SecondaryIndex| index.pass.is_some() && index.definition.is_unique;
-        if self.shard.settings.maintained_indexes().any(is_checked) && self.prefetches_holders() {
-            self.prefetch_holders(headers.iter().cloned().zip(bodies.clone()))?;
+        if self.shard.settings.maintained_indexes().any(is_checked) && self.needs_prefetch() {
+            self.prefetch_claims(headers.iter().cloned().zip(bodies.clone()))?;
         }
         let (end, settings) = (self.bytes + self.share.bytes, self.shard.settings.clone());
 
@@ -191,7 +191,6 @@ impl Turn<'_> {
 
     fn set_entries(&mut self, key: &ItemKey, values: Vec<Vec<u8>>) {
         self.note_claims(key, &values);
-        self.entry_count += values.len();
         self.bytes += values.iter().map(|value| KEY_COST * (value.len() + key.as_bytes().len())).sum::<usize>();
         let slot = self.items.entry(key.clone()).or_default();
         slot.entries = Some(values);
@@ -203,7 +202,6 @@ impl Turn<'_> {
     /// Charges the turn for taking an item out of the indexes. With arrays, that can be far more work than its body is.
     pub(super) fn count_removed_entries(&mut self, item: &Header) {
         let count = usize::from(item.entry_count);
-        self.entry_count += count;
         self.bytes += count * KEY_COST * (TYPICAL_VALUE_BYTES + item.key.as_bytes().len());
     }
 

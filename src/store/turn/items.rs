@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use foldhash::HashMap;
+
 use super::{Turn, share::Keys, slot::Slot};
 use crate::{
     model::{
@@ -93,7 +95,7 @@ impl Turn<'_> {
         self.local.admit(&self.shard.state.budget)?;
         let slots: Vec<_> = operations.iter().map(|each| (each.key().clone(), self.slot(each.key()).clone())).collect();
         let (state, expiration_count, mut bytes) = (self.shard.state, self.expirations.len(), 0);
-        let (feed_mark, entry_count) = (self.feed.mark(), self.entry_count);
+        let (feed_mark, start) = (self.feed.mark(), self.bytes);
 
         let apply = |(index, operation)| {
             let read = self.body_read_by(operation).map_or(0, |header| header.bytes);
@@ -103,8 +105,12 @@ impl Turn<'_> {
                     let message = "the items of a batch must come to at most 3 MiB; split the batch";
                     return Err(Error::new(Reason::BatchTooLarge, message));
                 }
-                if self.entry_count - entry_count > limits::BATCH_ENTRIES {
-                    let message = "a batch may add and remove at most 100,000 index entries; split the batch";
+                // Most batches are far too little work for the count to be worth taking.
+                if self.bytes - start > FAST_BYTES && self.changed_entry_count(&slots) > limits::BATCH_INDEX_ENTRIES {
+                    let message = format!(
+                        "the items that a batch changes must have at most {} index entries, old and new together; split the batch",
+                        limits::BATCH_INDEX_ENTRIES
+                    );
                     return Err(Error::new(Reason::BatchTooLarge, message));
                 }
                 Ok(Outcome { last_revision: self.shard.state.last_revision, ..outcome })
@@ -126,6 +132,24 @@ impl Turn<'_> {
             }
         }
         outcomes
+    }
+
+    /// The index entries that some items had `before` and have now, for those whose bodies differ. An expired item counts
+    /// as absent.
+    fn changed_entry_count(&self, before: &[(ItemKey, Slot)]) -> usize {
+        let distinct: HashMap<_, _> = before.iter().map(|(key, slot)| (key, slot)).collect();
+        let count = |(key, slot): (&ItemKey, &Slot)| {
+            let old = slot.present.as_ref().filter(|old| !self.shard.settings.is_expired(old, self.now));
+            let new = self.items.get(key).and_then(|slot| slot.present.as_ref());
+            let body_revision = |header: Option<&Header>| header.map(|header| header.body_revision);
+            let is_changed = body_revision(slot.present.as_ref()) != body_revision(new);
+            old.into_iter()
+                .chain(new)
+                .filter(|_| is_changed)
+                .map(|header| usize::from(header.entry_count))
+                .sum::<usize>()
+        };
+        distinct.into_iter().map(count).sum()
     }
 
     /// Whether one of the operations is on an item that an earlier command of this turn wrote, already

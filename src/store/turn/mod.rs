@@ -73,8 +73,6 @@ struct Turn<'a> {
     started: Timestamp,
     share: Share,
     bytes: usize,
-    /// How many index entries it has added or removed, but for the old ones of items that had only a few.
-    entry_count: usize,
     /// How many bytes the present command's patches have scanned.
     patch_bytes: usize,
     effect: Effect,
@@ -117,7 +115,6 @@ impl<'a> Turn<'a> {
             started: context.time.started(),
             share: context.share,
             bytes: 0,
-            entry_count: 0,
             patch_bytes: 0,
             effect: if stored.heartbeat_time() <= now { Effect::Durable } else { Effect::Hint },
             items: IndexMap::default(),

@@ -18,13 +18,13 @@ const PREFETCHED_CLAIMS: usize = 4096;
 
 impl Turn<'_> {
     /// Whether it has claims to look up, and each read is a round trip.
-    pub(super) fn prefetches_holders(&self) -> bool {
+    pub(super) fn needs_prefetch(&self) -> bool {
         self.shard.settings.maintained_indexes().any(|index| index.definition.is_unique) && self.storage.is_remote()
     }
 
     /// Looks up the claims that these operations are likely to make. A patch mostly leaves the unique values as they are.
     pub(super) fn prefetch_for<'o>(&mut self, operations: impl Iterator<Item = &'o Operation>) -> Result<()> {
-        if !self.prefetches_holders() {
+        if !self.needs_prefetch() {
             return Ok(());
         }
         let written = |operation: &Operation| match &operation.action {
@@ -36,16 +36,17 @@ impl Turn<'_> {
             }
             Action::Get(_) | Action::Delete(_) | Action::Touch(..) => None,
         };
-        self.prefetch_holders(operations.filter_map(written).collect::<Vec<_>>().into_iter())
+        self.prefetch_claims(operations.filter_map(written).collect::<Vec<_>>().into_iter())
     }
 
     /// Looks up the claims of several items in one read.
-    pub(super) fn prefetch_holders(&mut self, items: impl Iterator<Item = (Header, Body)>) -> Result<()> {
+    pub(super) fn prefetch_claims(&mut self, items: impl Iterator<Item = (Header, Body)>) -> Result<()> {
         let settings = self.shard.settings.clone();
         let claims_of = |(header, body): (Header, Body)| {
-            let values = Entries::of(&settings, &header, &body).values;
-            let rivals = settings.maintained_indexes().flat_map(|index| rivals(index, &values));
-            rivals.map(|value| self.claim(&value, &header.key)).collect::<Vec<_>>()
+            let unique = || settings.maintained_indexes().filter(|index| index.definition.is_unique);
+            let values = Entries::in_indexes(unique(), &settings, &header, &body).values;
+            let forbidden = unique().flat_map(|index| forbidden(index, &values));
+            forbidden.map(|value| self.claim(&value, &header.key)).collect::<Vec<_>>()
         };
         let claims: Vec<_> = items.flat_map(claims_of).take(PREFETCHED_CLAIMS).collect();
         self.look_up(&claims)
@@ -58,14 +59,14 @@ impl Turn<'_> {
         key: &ItemKey,
         values: &[Vec<u8>],
     ) -> Result<Option<ItemKey>> {
-        let (claims, rivals): (Vec<_>, Vec<_>) =
-            rivals(index, values).map(|value| (self.claim(&value, key), value)).unzip();
+        let (claims, forbidden): (Vec<_>, Vec<_>) =
+            forbidden(index, values).map(|value| (self.claim(&value, key), value)).unzip();
         if claims.len() > FAST_PROBES && self.share.lane == Lane::Fast {
             return Err(Error::slow_path());
         }
         self.bytes += PROBE_COST * claims.len();
         self.look_up(&claims)?;
-        for (value, claim) in rivals.iter().zip(&claims) {
+        for (value, claim) in forbidden.iter().zip(&claims) {
             let stored = self.claims.stored.get(claim).into_iter().flatten().map(|other| (other.clone(), true));
             let made = self.claims.made.get(claim).into_iter().flatten().map(|other| (other.clone(), false));
             for (other, is_stored) in stored.chain(made).filter(|(other, _)| other != key).collect::<Vec<_>>() {
@@ -111,7 +112,7 @@ impl Turn<'_> {
 }
 
 /// The values that no other item of the partition may have in an index, if an item has these.
-fn rivals(index: &SecondaryIndex, values: &[Vec<u8>]) -> impl Iterator<Item = Vec<u8>> {
+fn forbidden(index: &SecondaryIndex, values: &[Vec<u8>]) -> impl Iterator<Item = Vec<u8>> {
     let own = values.iter().filter(|value| index.definition.is_unique && value.first() == Some(&index.id));
     own.flat_map(|value| entry::equivalents(&index.definition.paths, value))
 }

@@ -124,7 +124,7 @@ async fn a_watch_whose_filter_takes_much_memory_counts_as_many() {
     let mut watches = Vec::new();
     let refusal = loop {
         match node.watch(request.clone()).await {
-            Ok(watch) if watches.len() < 200 => watches.push(watch),
+            Ok(watch) if watches.len() < 400 => watches.push(watch),
             outcome => break outcome.map(drop),
         }
     };

@@ -311,12 +311,13 @@ async fn a_batch_that_would_change_too_many_entries_is_refused() {
     let node = with_container(partitioned("/p")).await;
     node.create_index("tags", &["/tags/[]"], false).await;
     let tags: Vec<_> = (0..1000).collect();
-    let upserts = |count| {
+    let upserts = |count| -> Vec<Operation> {
         (0..count)
             .map(|id| whole(OperationType::Upsert, format!(r#"{{"id":"{id}","p":"a","tags":{tags:?}}}"#)))
             .collect()
     };
     batch(&node, "a", upserts(2)).await.unwrap();
+    batch(&node, "a", (0..60).flat_map(|_| upserts(1)).collect()).await.unwrap();
     refused(batch(&node, "a", upserts(99)).await, Code::InvalidArgument, "BATCH_TOO_LARGE");
     assert_eq!(node.stats().await.live_item_count(), 2);
 }

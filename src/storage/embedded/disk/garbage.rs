@@ -50,8 +50,12 @@ pub fn collect(tree: &Tree, goal: Goal) -> Result<()> {
     tree.resize_reserve();
     tree.update(|state| match outcome {
         Ok(()) => {
-            let usage = tree.usage(state);
-            state.space.finish_collection(usage, state.version.sources().entry_count());
+            let (usage, entry_count) = (tree.usage(state), state.version.sources().entry_count());
+            match goal {
+                // It has left dead values in the files, which must not be taken for live data.
+                Goal::Tombstones => state.space.abandon_collection(),
+                Goal::Space | Goal::Erase { .. } => state.space.finish_collection(usage, entry_count),
+            }
             state.version.skipped_count.store(0, Relaxed);
             state.statistics.collection_count += 1;
         }

@@ -100,7 +100,7 @@ impl Space {
         self.running = Some(Baseline { usage, estimate, tombstone_count: self.tombstone_count });
     }
 
-    /// A collection that failed says nothing about what is live, so it leaves the next one due.
+    /// For a collection that says nothing about what is live, as when it has failed. If one was due, it still is.
     pub fn abandon_collection(&mut self) {
         self.running = None;
     }

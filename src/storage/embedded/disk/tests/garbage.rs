@@ -58,6 +58,16 @@ fn tombstones_are_collected_once_scans_have_lost_enough_time_to_them() {
 }
 
 #[test]
+fn dropping_tombstones_does_not_put_off_the_collection_of_space() {
+    let store = sparse_store();
+    store.set_live_bytes(250 * KIB);
+    collect(&store.tree, Goal::Tombstones).unwrap();
+    store.set_live_bytes(store.disk_bytes() / 3);
+    collect(&store.tree, Goal::Tombstones).unwrap();
+    assert!(is_due(&store, Job::CollectGarbage));
+}
+
+#[test]
 fn a_collection_needs_little_spare_disk() {
     let store = Store::new(KIB);
     for number in 0..100 {
