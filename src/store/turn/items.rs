@@ -1,8 +1,6 @@
-//! Operations on items, alone and in batches.
+//! Operations on items.
 
 use std::time::Duration;
-
-use foldhash::HashMap;
 
 use super::{Turn, share::Keys, slot::Slot};
 use crate::{
@@ -17,7 +15,7 @@ use crate::{
 };
 
 /// A command whose patches or other work scan more than this may take several milliseconds, and goes to the slow lane.
-const FAST_BYTES: usize = 1 << 20;
+pub(super) const FAST_BYTES: usize = 1 << 20;
 /// So does a turn whose conditions have taken this long.
 const FAST_JUDGING: Duration = Duration::from_millis(5);
 /// A body that a database copies into an event or a log of changes is this many times less work than one that is
@@ -91,67 +89,6 @@ impl Turn<'_> {
         Ok(outcomes)
     }
 
-    pub(super) fn batch(&mut self, operations: &[Operation]) -> Result<Vec<Outcome>> {
-        self.local.admit(&self.shard.state.budget)?;
-        let slots: Vec<_> = operations.iter().map(|each| (each.key().clone(), self.slot(each.key()).clone())).collect();
-        let (state, expiration_count, mut bytes) = (self.shard.state, self.expirations.len(), 0);
-        let (feed_mark, start) = (self.feed.mark(), self.bytes);
-
-        let apply = |(index, operation)| {
-            let read = self.body_read_by(operation).map_or(0, |header| header.bytes);
-            let outcome = self.apply(operation).and_then(|outcome| {
-                bytes += outcome.item.as_ref().map_or(0, |item| read.max(item.header.bytes) as usize);
-                if bytes > limits::REPLY_BYTES {
-                    let message = "the items of a batch must come to at most 3 MiB; split the batch";
-                    return Err(Error::new(Reason::BatchTooLarge, message));
-                }
-                // Most batches are far too little work for the count to be worth taking.
-                if self.bytes - start > FAST_BYTES && self.changed_entry_count(&slots) > limits::BATCH_INDEX_ENTRIES {
-                    let message = format!(
-                        "the items that a batch changes must have at most {} index entries, old and new together; split the batch",
-                        limits::BATCH_INDEX_ENTRIES
-                    );
-                    return Err(Error::new(Reason::BatchTooLarge, message));
-                }
-                Ok(Outcome { last_revision: self.shard.state.last_revision, ..outcome })
-            });
-            outcome.map_err(|error| error.in_operation(index))
-        };
-        let outcomes: Result<Vec<Outcome>> = operations.iter().enumerate().map(apply).collect();
-        match &outcomes {
-            Ok(outcomes) => {
-                self.feed.join(feed_mark);
-                self.shard.state.budget.charge_user(outcomes.iter().map(|outcome| outcome.charge).sum());
-            }
-            Err(_) => {
-                self.shard.state = state;
-                self.expirations.truncate(expiration_count);
-                self.feed.roll_back(feed_mark);
-                self.items.extend(slots);
-                self.shard.state.budget.charge_user(RequestUnits::LOOKUP);
-            }
-        }
-        outcomes
-    }
-
-    /// The index entries that some items had `before` and have now, for those whose bodies differ. An expired item counts
-    /// as absent.
-    fn changed_entry_count(&self, before: &[(ItemKey, Slot)]) -> usize {
-        let distinct: HashMap<_, _> = before.iter().map(|(key, slot)| (key, slot)).collect();
-        let count = |(key, slot): (&ItemKey, &Slot)| {
-            let old = slot.present.as_ref().filter(|old| !self.shard.settings.is_expired(old, self.now));
-            let new = self.items.get(key).and_then(|slot| slot.present.as_ref());
-            let body_revision = |header: Option<&Header>| header.map(|header| header.body_revision);
-            let is_changed = body_revision(slot.present.as_ref()) != body_revision(new);
-            old.into_iter()
-                .chain(new)
-                .filter(|_| is_changed)
-                .map(|header| usize::from(header.entry_count))
-                .sum::<usize>()
-        };
-        distinct.into_iter().map(count).sum()
-    }
-
     /// Whether one of the operations is on an item that an earlier command of this turn wrote, already
     /// expired. Only a stored item can move to the log, so the operation must wait for the next turn.
     pub(super) fn meets_unstored_expiry(&self, operations: &[Operation]) -> bool {
@@ -192,7 +129,7 @@ impl Turn<'_> {
     }
 
     /// Changes nothing if it fails.
-    fn apply(&mut self, operation: &Operation) -> Result<Outcome> {
+    pub(super) fn apply(&mut self, operation: &Operation) -> Result<Outcome> {
         let Operation { action, condition, options } = operation;
         self.check_schema(operation)?;
         if options.update_time > Some(self.now) {
@@ -402,7 +339,7 @@ impl Turn<'_> {
     }
 
     /// The header of the item whose body the operation will read.
-    fn body_read_by(&self, operation: &Operation) -> Option<&Header> {
+    pub(super) fn body_read_by(&self, operation: &Operation) -> Option<&Header> {
         // Most do not, and are spared the search for their item.
         if !operation.may_read_body() {
             return None;
@@ -424,7 +361,7 @@ impl Turn<'_> {
             .ok_or_else(|| Error::item_damaged(header.key.id()))
     }
 
-    fn slot(&mut self, key: &ItemKey) -> &mut Slot {
+    pub(super) fn slot(&mut self, key: &ItemKey) -> &mut Slot {
         self.items.entry(key.clone()).or_default()
     }
 }

@@ -5,6 +5,7 @@
 //! ones before it. It only reads the commands, so a turn that fails can be run again.
 
 pub mod admin;
+mod batch;
 mod claims;
 mod dead_letters;
 mod feed;
