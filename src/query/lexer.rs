@@ -34,8 +34,7 @@ impl Token<'_> {
     /// Whether this is the given symbol or, in any case, the given keyword.
     #[inline]
     pub fn is(&self, text: &str) -> bool {
-        self.text.len() == text.len()
-            && self.text.bytes().zip(text.bytes()).all(|(one, other)| one.eq_ignore_ascii_case(&other))
+        self.text.eq_ignore_ascii_case(text)
     }
 }
 

@@ -13,8 +13,7 @@ use crate::{
         Address, Damage, Error, Item, ItemKey, Kind, Name, Operation, Outcome, PartitionKey, Reason, RequestUnits,
         Result, Schema, limits,
     },
-    query::Conditions,
-    query::Resources,
+    query::{Conditions, Resources},
     store::{Found, QueryRequest, Retrieved},
 };
 

@@ -13,6 +13,12 @@ async fn rows_and_later_charge(node: &Node, text: &str, between: impl AsyncFnMut
     (rows, charges.into_iter().skip(2).fold(0.0, f64::max))
 }
 
+async fn rows_in_one_page(node: &Node, text: &str) -> Vec<String> {
+    let request =
+        QueryItemsRequest { container: node.name(), query: text.into(), page_size: 1000, ..Default::default() };
+    node.items().query_items(request).await.unwrap().into_inner().rows
+}
+
 /// In pages of 100.
 async fn rows_and_charges(node: &Node, text: &str, mut between: impl AsyncFnMut(usize)) -> (Vec<String>, Vec<f64>) {
     let mut request =
@@ -40,9 +46,7 @@ async fn later_pages_of_groups_and_distinct_rows_read_only_their_items() {
         "SELECT DISTINCT VALUE c.n % 857 FROM c",
         "SELECT DISTINCT VALUE c.n % 857 FROM c ORDER BY c.n % 857 DESC",
     ] {
-        let whole =
-            QueryItemsRequest { container: node.name(), query: text.into(), page_size: 1000, ..Default::default() };
-        let whole = node.items().query_items(whole).await.unwrap().into_inner().rows;
+        let whole = rows_in_one_page(&node, text).await;
         let (rows, charge) = rows_and_later_charge(&node, text, async |_| {}).await;
         assert!(rows.len() >= 857 && rows == whole, "{text}");
         assert!((100.0..1500.0).contains(&charge), "{text}: {charge}");
@@ -90,9 +94,7 @@ async fn rows_whose_order_depends_on_several_items_are_remembered() {
         "SELECT VALUE s.id FROM (SELECT TOP 900 c.id FROM c ORDER BY c.n DESC) s",
         "SELECT VALUE COUNT(1) FROM (SELECT DISTINCT VALUE c.n % 2000 FROM c) n GROUP BY n % 857",
     ] {
-        let whole =
-            QueryItemsRequest { container: node.name(), query: text.into(), page_size: 1000, ..Default::default() };
-        let whole = node.items().query_items(whole).await.unwrap().into_inner().rows;
+        let whole = rows_in_one_page(&node, text).await;
         let (rows, charge) = rows_and_later_charge(&node, text, async |_| {}).await;
         assert!(rows.len() >= 857 && rows == whole, "{text}");
         assert_eq!(charge, 1.0, "{text}");
