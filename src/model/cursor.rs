@@ -17,7 +17,7 @@ pub enum Start {
 }
 
 /// A position in the logs of all of a container's shards.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Cursor {
     /// The sum of the ids of the epochs in which the sequence numbers were drawn.
     epochs: u64,

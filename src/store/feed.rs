@@ -142,15 +142,18 @@ impl<'a> Page<'a> {
     /// out a shard that is being filled.
     pub fn fill(&mut self, first: usize) -> Result<(bool, bool)> {
         let (view, Selection { feed, prefix, .. }) = (self.view, self.selection);
+        // The other shards do not wake a watch, so they may have been trimmed past its position since its last read.
+        let (parts, others) = view.split_by(prefix);
+        for ShardView { shard, .. } in others {
+            let last = shard.state.last_revision.max(position(&self.cursor, shard));
+            self.cursor.advance(shard.name().number, &shard.settings.epochs.of_feed(), last);
+        }
         check_retained(view, *feed, &self.cursor, false)?;
-        let only = (!prefix.is_empty()).then(|| view.settings().schema.shard_of(prefix));
         let mut is_building = false;
-        for part in view.parts.iter().cycle().skip(first % view.parts.len()).take(view.parts.len()) {
+        for part in parts.iter().cycle().skip(first % parts.len()).take(parts.len()) {
             let (Shard { settings, state, .. }, after) = (&*part.shard, position(&self.cursor, &part.shard));
             let (shard, epochs) = (settings.name.number, settings.epochs.of_feed());
-            if only.is_some_and(|only| only != shard) {
-                self.cursor.advance(shard, &epochs, state.last_revision.max(after));
-            } else if *feed == ChangeFeed::Latest && settings.feed_pass.is_some() && after < state.feed.since {
+            if *feed == ChangeFeed::Latest && settings.feed_pass.is_some() && after < state.feed.since {
                 is_building = true;
             } else {
                 let (entries, reached) = self.choose(part, after)?;

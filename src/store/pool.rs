@@ -28,6 +28,7 @@ const PATIENCE: Duration = Duration::from_millis(1);
 
 type Job = Box<dyn FnOnce() + Send>;
 
+#[derive(Clone)]
 pub struct Pool {
     state: Arc<Mutex<State>>,
     traits: Traits,
@@ -57,29 +58,42 @@ impl Pool {
             return read();
         }
         let (reply, answer) = oneshot::channel();
-        let job = move || {
+        let has_thread = self.submit(holder, move || {
             if !reply.is_closed() {
                 let _ = reply.send(read());
             }
-        };
-        // On a networked backend every read waits for its own round trips, so it gets a thread at once.
-        let patience = if self.traits.shared { Duration::ZERO } else { PATIENCE };
-        let start_thread = |wanted: bool| {
-            if wanted {
-                let state = self.state.clone();
-                tokio::task::spawn_blocking(move || drain(&state));
-            }
-            wanted
-        };
+        });
+        self.wait(answer, has_thread).await
+    }
+
+    /// Queues a job, and returns whether it has started a thread for it.
+    pub fn submit(&self, holder: Holder, job: impl FnOnce() + Send + 'static) -> bool {
+        self.state.lock().push(holder, Box::new(job));
+        self.start_thread_if_needed()
+    }
+
+    /// Waits for the answer of a job, and starts a thread if that is kept waiting.
+    pub async fn wait<T>(&self, answer: oneshot::Receiver<Result<T>>, has_thread: bool) -> Result<T> {
         let mut answer = answer.map(|answer| answer.map_err(|_| Error::internal("a read panicked"))?);
-        if !start_thread(self.state.lock().push(holder, Box::new(job), patience)) {
+        if !has_thread {
             // The threads may all be in long reads, and no later read may come to notice that.
             match tokio::time::timeout(PATIENCE, &mut answer).await {
                 Ok(answer) => return answer,
-                Err(_) => start_thread(self.state.lock().needs_thread(patience)),
+                Err(_) => self.start_thread_if_needed(),
             };
         }
         answer.await
+    }
+
+    fn start_thread_if_needed(&self) -> bool {
+        // On a networked backend every read waits for its own round trips, so it gets a thread at once.
+        let patience = if self.traits.shared { Duration::ZERO } else { PATIENCE };
+        let is_needed = self.state.lock().needs_thread(patience);
+        if is_needed {
+            let state = self.state.clone();
+            tokio::task::spawn_blocking(move || drain(&state));
+        }
+        is_needed
     }
 
     /// Runs long work on a thread of its own. The caller must bound how much of it runs at once.
@@ -92,14 +106,12 @@ impl Pool {
 }
 
 impl State {
-    /// True if the caller must start a thread.
-    fn push(&mut self, holder: Holder, job: Job, patience: Duration) -> bool {
+    fn push(&mut self, holder: Holder, job: Job) {
         let (now, queue) = (Instant::now(), self.queues.entry(holder.clone()).or_default());
         queue.push_back((now, job));
         if queue.len() == 1 {
             self.turns.push_back(holder);
         }
-        self.needs_thread(patience)
     }
 
     /// True if the caller must start a thread.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::{FutureExt, future::select_all};
 use tokio::sync::watch::Receiver;
 
-use super::{local::Local, view::View};
+use super::{local::Local, view::ShardView};
 use crate::model::State;
 
 pub struct Signals {
@@ -17,20 +17,20 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// For the commits that a view has not seen.
-    pub fn after(view: &View) -> Self {
-        view.parts.iter().for_each(|part| part.local.expect_expiry(&part.shard, part.now));
-        Self::masked(view, State::SUBSCRIBER_BITS)
+    /// For the commits to some shards that their view has not seen.
+    pub fn after(parts: &[ShardView]) -> Self {
+        parts.iter().for_each(|part| part.local.expect_expiry(&part.shard, part.now));
+        Self::masked(parts, State::SUBSCRIBER_BITS)
     }
 
     /// The same, for a reader of the change feed.
-    pub fn of_feed(view: &View) -> Self {
-        Self::masked(view, !State::SUBSCRIBER_BITS)
+    pub fn of_feed(parts: &[ShardView]) -> Self {
+        Self::masked(parts, !State::SUBSCRIBER_BITS)
     }
 
-    fn masked(view: &View, mask: u64) -> Self {
+    fn masked(parts: &[ShardView], mask: u64) -> Self {
         let mut signals = Self { receivers: Vec::new(), mask, has_come: false };
-        for part in &view.parts {
+        for part in parts {
             let (receiver, seen) = (subscribe(&part.local), part.shard.state.signal);
             // Signals count up from a random start, and may wrap.
             let is_later = |announced: u64| announced.wrapping_sub(seen).cast_signed() > 0;
@@ -44,11 +44,6 @@ impl Signals {
     /// For one shard's commits from now on.
     pub fn of(local: &Arc<Local>) -> Self {
         Self { receivers: vec![subscribe(local)], mask: State::SUBSCRIBER_BITS, has_come: false }
-    }
-
-    /// Ends the wait before it begins.
-    pub fn raise(&mut self) {
-        self.has_come = true;
     }
 
     /// It is safe to cancel.

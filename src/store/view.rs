@@ -15,11 +15,14 @@ use super::{
     time::Time,
 };
 use crate::{
-    model::{Error, Header, ItemKey, Name, PartitionKey, Reason, RequestUnits, Result, Settings, Shard, Timestamp},
+    model::{
+        Cursor, Error, Header, ItemKey, Name, PartitionKey, Reason, RequestUnits, Result, Settings, Shard, Timestamp,
+    },
     storage::{Snapshot, Storage},
 };
 
 /// All that reads need.
+#[derive(Clone)]
 pub struct Reader {
     pub storage: Arc<dyn Storage>,
     pub time: Arc<Time>,
@@ -30,6 +33,8 @@ pub struct Reader {
 #[derive(Clone)]
 pub enum Scope {
     All,
+    /// All, for a subscriber that may read in a [group](super::read_groups). It has its position, if that is behind.
+    Shared(Option<Cursor>),
     One(u8),
     /// The one that holds this key, or the keys that start with it.
     Of(ItemKey),
@@ -82,7 +87,7 @@ impl Reader {
 
     pub fn view_in(&self, snapshot: Box<dyn Snapshot>, name: &Name, scope: &Scope) -> Result<View> {
         let shards: SmallVec<[Arc<Shard>; 1]> = match scope {
-            Scope::All => snapshot.shards_of(name)?.into(),
+            Scope::All | Scope::Shared(_) => snapshot.shards_of(name)?.into(),
             Scope::One(number) => snapshot.shard(&name.shard(*number))?.into_iter().collect(),
             Scope::Of(key) => {
                 self.shard_of(&*snapshot, name, key)?.map_or_else(SmallVec::new, |shard| smallvec![shard])
@@ -91,7 +96,9 @@ impl Reader {
         let floor =
             shards.iter().map(|shard| shard.state.floor).max().ok_or_else(|| Error::container_not_found(name))?;
         shards.iter().try_for_each(|shard| shard.settings.check_restored())?;
-        if matches!(scope, Scope::All) && shards.len() != usize::from(shards[0].settings.schema.shard_count) {
+        if matches!(scope, Scope::All | Scope::Shared(_))
+            && shards.len() != usize::from(shards[0].settings.schema.shard_count)
+        {
             return Err(Error::new(Reason::ContainerNotFound, "the container is being created or deleted"));
         }
         let now = self.time.now_after(floor);
@@ -151,6 +158,13 @@ impl View {
     pub fn part_of(&self, key: &[u8]) -> Option<usize> {
         let number = self.settings().schema.shard_of(key);
         self.parts.binary_search_by_key(&number, |part| part.shard.name().number).ok()
+    }
+
+    /// The shards that can have keys with a prefix, and the others.
+    pub fn split_by(&self, prefix: &[u8]) -> (&[ShardView], impl Iterator<Item = &ShardView>) {
+        let only = (!prefix.is_empty()).then(|| self.part_of(prefix)).flatten();
+        let range = only.map_or(0..self.parts.len(), |only| only..only + 1);
+        (&self.parts[range.clone()], self.parts[..range.start].iter().chain(&self.parts[range.end..]))
     }
 
     /// The shards in which a scan could meet an item that needs a barrier.

@@ -33,7 +33,8 @@ pub struct FeedWatch {
     epoch: u64,
     selection: Arc<Selection>,
     cursor: Cursor,
-    signals: Signals,
+    /// `None` while it is behind.
+    signals: Option<Signals>,
 }
 
 /// What one read of bounded work found.
@@ -54,9 +55,8 @@ impl Store {
             let feed = view.settings().change_feed.serve(feed)?;
             let since = if let Start::At(time) = start { Some(time) } else { None };
             let selection = Arc::new(Selection { feed, prefix: view.prefix(partition.as_ref())?, key_filter, since });
-            let (cursor, mut signals) = (feed::resolve(&view, feed, &start)?, Signals::of_feed(&view));
-            signals.raise();
-            Ok(FeedWatch { store, name, epoch: view.first().shard.epoch(), selection, cursor, signals })
+            let cursor = feed::resolve(&view, feed, &start)?;
+            Ok(FeedWatch { store, name, epoch: view.first().shard.epoch(), selection, cursor, signals: None })
         })
         .await
     }
@@ -70,7 +70,9 @@ impl FeedWatch {
 
     /// Waits until a read may find something. It is safe to cancel.
     pub async fn ready(&mut self) {
-        self.signals.wait().await;
+        if let Some(signals) = &mut self.signals {
+            signals.wait().await;
+        }
     }
 
     /// Reads about `count` changes and `bytes`, perhaps none. It goes past either to end a batch.
@@ -78,7 +80,8 @@ impl FeedWatch {
         let (epoch, selection, cursor) = (self.epoch, self.selection.clone(), self.cursor.clone());
         // Each read begins with another shard, so that a busy one cannot keep the others waiting.
         let (ticket, first) = (self.store.ticket.clone(), self.store.inner.rotation.fetch_add(1, Relaxed));
-        let read = self.store.read_exactly(&self.name, Scope::All, move |view| {
+        let scope = Scope::Shared(self.signals.is_none().then(|| cursor.clone()));
+        let read = self.store.read_exactly(&self.name, scope, move |view| {
             view.check_epoch(epoch)?;
             view.settings().change_feed.serve(Some(selection.feed))?;
             // An item is passed over for good, so its expiry must be durable, even if the disk has failed.
@@ -88,10 +91,7 @@ impl FeedWatch {
             }
             let mut page = Page::new(&view, &selection, &ticket, cursor.clone(), (count, bytes));
             let (is_behind, is_building) = page.fill(first)?;
-            let mut signals = Signals::of_feed(&view);
-            if is_behind {
-                signals.raise();
-            }
+            let signals = (!is_behind).then(|| Signals::of_feed(view.split_by(&selection.prefix).0));
             let Page { changes, charge, cursor, .. } = page;
             Ok(Some((FeedRead { changes, charge, is_behind, is_building }, cursor, signals)))
         });

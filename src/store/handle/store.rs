@@ -14,6 +14,7 @@ use crate::store::{
     lanes::{Lanes, Slots},
     local::Local,
     pool::Pool,
+    read_groups::ReadGroups,
     sequels::Sequels,
     ticket::Ticket,
     time::{self, Time},
@@ -41,6 +42,7 @@ pub(super) struct Inner {
     pub(super) actor: Arc<Actor>,
     pub(super) reader: Reader,
     pub(super) pool: Pool,
+    read_groups: ReadGroups,
     pub(super) lanes: Lanes,
     pub(super) sequels: Arc<Sequels>,
     /// Counts the calls that choose a shard to begin with, so that each shard is first in turn.
@@ -82,6 +84,7 @@ impl Store {
         let pool = Pool::new(actor.storage.traits());
         let inner = Inner {
             actor,
+            read_groups: ReadGroups::new(pool.clone(), reader.clone()),
             reader,
             pool,
             lanes: Lanes::default(),
@@ -173,7 +176,12 @@ impl Store {
         read: impl FnOnce(View) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let owned = name.clone();
-        self.read(Holder::Container(name.clone()), move |reader| read(reader.view(&owned, &scope)?)).await
+        match scope {
+            Scope::Shared(position) if self.inner.reader.storage.traits().blocks => {
+                self.inner.read_groups.run((owned, position), read).await
+            }
+            _ => self.read(Holder::Container(name.clone()), move |reader| read(reader.view(&owned, &scope)?)).await,
+        }
     }
 
     /// Runs a read of bounded size that must be exact. It returns `None` if it needs a barrier.

@@ -11,7 +11,7 @@ use crate::{
         position,
         signals::Signals,
         ticket::Ticket,
-        view::{Scope, View},
+        view::{Scope, ShardView, View},
     },
 };
 
@@ -33,7 +33,8 @@ pub struct Watch {
     epoch: u64,
     filter: Arc<EventFilter>,
     cursor: Cursor,
-    signals: Signals,
+    /// `None` while it is behind.
+    signals: Option<Signals>,
     /// Each read begins with another shard, so that a busy one cannot keep the others waiting.
     read_count: usize,
 }
@@ -56,9 +57,7 @@ impl Store {
                 since,
                 condition,
             });
-            let mut signals = Signals::after(&view);
-            signals.raise();
-            Ok(Watch { store, name, epoch: view.first().shard.epoch(), filter, cursor, signals, read_count: 0 })
+            Ok(Watch { store, name, epoch: view.first().shard.epoch(), filter, cursor, signals: None, read_count: 0 })
         })
         .await
     }
@@ -72,7 +71,9 @@ impl Watch {
 
     /// Waits until a read may find something. It is safe to cancel.
     pub async fn ready(&mut self) {
-        self.signals.wait().await;
+        if let Some(signals) = &mut self.signals {
+            signals.wait().await;
+        }
     }
 
     /// Reads the next expirations up to `bytes`, perhaps none. One that is larger than that comes alone.
@@ -83,16 +84,15 @@ impl Watch {
             view.check_epoch(epoch)?;
             let mut cursor = start.clone();
             let expirations = read(&view, &filter, &mut cursor, first, bytes, &ticket)?;
-            let mut signals = Signals::after(&view);
-            if unread_count(&view, &cursor) > 0 {
-                signals.raise();
-            }
+            let (parts, _) = view.split_by(&filter.prefix);
+            let signals = (unread_count(parts, &cursor) == 0).then(|| Signals::after(parts));
             Ok((expirations, cursor, signals))
         };
+        let scope = || Scope::Shared(self.signals.is_none().then(|| self.cursor.clone()));
         let expirations;
         (expirations, self.cursor, self.signals) = match self.cached_view()?.map(&read) {
             Some(outcome) if !outcome.as_ref().is_err_and(Error::is_slow_path) => outcome?,
-            _ => self.store.read_view(&self.name, Scope::All, read).await?,
+            _ => self.store.read_view(&self.name, scope(), read).await?,
         };
         self.read_count += 1;
         Ok(expirations)
@@ -104,17 +104,18 @@ impl Watch {
             return Ok(None);
         }
         let view = self.store.inner.reader.cached_view(&self.name, &Scope::All)?;
-        Ok(view.filter(|view| view.check_epoch(self.epoch).is_ok() && unread_count(view, &self.cursor) <= FEW_EVENTS))
+        let has_few = |view: &View| unread_count(view.split_by(&self.filter.prefix).0, &self.cursor) <= FEW_EVENTS;
+        Ok(view.filter(|view| view.check_epoch(self.epoch).is_ok() && has_few(view)))
     }
 }
 
-fn unread_count(view: &View, cursor: &Cursor) -> u64 {
-    view.parts.iter().zip(positions(view, cursor)).map(|(part, at)| part.shard.state.log.last.saturating_sub(at)).sum()
+fn unread_count(parts: &[ShardView], cursor: &Cursor) -> u64 {
+    parts.iter().map(|part| part.shard.state.log.last.saturating_sub(position(cursor, part))).sum()
 }
 
 /// A watch's own cursor has a sequence for every shard.
-fn positions(view: &View, cursor: &Cursor) -> Vec<Sequence> {
-    view.parts.iter().map(|part| cursor.position(part.shard.name().number).unwrap_or(0)).collect()
+fn position(cursor: &Cursor, part: &ShardView) -> Sequence {
+    cursor.position(part.shard.name().number).unwrap_or(0)
 }
 
 fn read(
@@ -125,17 +126,19 @@ fn read(
     bytes: usize,
     ticket: &Ticket,
 ) -> Result<Vec<Expiration>> {
-    let (schema, positions) = (&view.settings().schema, positions(view, cursor));
+    // The other shards do not wake it, so their logs may have been trimmed past its position since its last read.
+    let (parts, others) = view.split_by(&filter.prefix);
+    for other @ ShardView { shard, .. } in others {
+        cursor.advance(shard.name().number, &shard.settings.epochs, shard.state.log.last.max(position(cursor, other)));
+    }
+    let positions: Vec<_> = view.parts.iter().map(|part| position(cursor, part)).collect();
     position::check_retained(&view.shards(), &positions)?;
-    let only = (!filter.prefix.is_empty()).then(|| schema.shard_of(&filter.prefix));
-    let cursor_bytes = Cursor::text_bytes(schema.shard_count);
+    let cursor_bytes = Cursor::text_bytes(view.settings().schema.shard_count);
 
     let (mut expirations, mut taken) = (Vec::new(), 0);
-    for (part, after) in view.parts.iter().zip(positions).cycle().skip(first % view.parts.len()).take(view.parts.len())
-    {
-        let (settings, log) = (&part.shard.settings, &part.shard.state.log);
-        if after >= log.last || only.is_some_and(|only| only != settings.name.number) {
-            cursor.advance(settings.name.number, &settings.epochs, log.last.max(after));
+    for part in parts.iter().cycle().skip(first % parts.len()).take(parts.len()) {
+        let (settings, log, after) = (&part.shard.settings, &part.shard.state.log, position(cursor, part));
+        if after >= log.last {
             continue;
         }
         let typical_bytes = (log.stored_bytes / log.stored_count.max(1)) as usize + ENVELOPE_BYTES;

@@ -98,7 +98,7 @@ impl Store {
                 Round { leased: Vec::new(), known, signals: Signals::of(&local) }
             } else {
                 let subscription = request.subscription.clone();
-                self.read_view(name, Scope::All, move |view| survey(&view, &subscription)).await?
+                self.read_view(name, Scope::Shared(None), move |view| survey(&view, &subscription)).await?
             };
             self.lease(name, request, &mut round).await?;
             if !round.leased.is_empty() || request.wait.is_zero() {
@@ -236,7 +236,7 @@ fn survey(view: &View, name: &Name) -> Result<Round> {
     Ok(Round {
         leased: Vec::new(),
         known: view.parts.iter().map(know).collect::<Result<_>>()?,
-        signals: Signals::after(view),
+        signals: Signals::after(&view.parts),
     })
 }
 

@@ -13,6 +13,7 @@ mod dead_letters;
 mod deadlines;
 mod elements;
 mod expired;
+mod fan_out;
 mod feed;
 mod filters;
 mod health;

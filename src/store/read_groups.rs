@@ -1,0 +1,178 @@
+//! Lets the watches that one commit has woken read together, as group commit lets writes sync together.
+//!
+//! A group takes one snapshot, and reads from storage once what many of its members want. It is closed before it takes
+//! that snapshot, so each member sees all that it would have seen alone. Those that come meanwhile form the next group.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{
+    memo::MemoizedSnapshot,
+    pool::Pool,
+    view::{Reader, Scope, View},
+};
+use crate::{
+    model::{Cursor, Name, Result},
+    quota::Holder,
+};
+
+/// A group that has worked for this long is split in two, which other threads may take. So members that each need reads
+/// of their own, or have slow filters, do not all wait in one line. It also bounds what a group remembers.
+const LONGEST_WORK: Duration = Duration::from_millis(3);
+
+/// The container, and the position of watches that are behind. Those at another have nothing to share with them.
+type Key = (Name, Option<Cursor>);
+type Read = Box<dyn FnOnce(Result<View>) + Send>;
+
+#[derive(Clone)]
+pub struct ReadGroups {
+    pool: Pool,
+    reader: Reader,
+    /// A key is here while one of its groups is queued or at work. It has the members of the next.
+    open: Arc<Mutex<HashMap<Key, Vec<Read>>>>,
+}
+
+/// Starts the next group when it is dropped, even by a read that panics.
+struct Successor(ReadGroups, Key);
+
+impl ReadGroups {
+    pub fn new(pool: Pool, reader: Reader) -> Self {
+        Self { pool, reader, open: Arc::default() }
+    }
+
+    /// Runs a read of bounded size on a view of all of a container's shards.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        key: Key,
+        read: impl FnOnce(View) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let read = Box::new(move |view: Result<View>| {
+            if !reply.is_closed() {
+                let _ = reply.send(view.and_then(read));
+            }
+        });
+        let is_first = {
+            let mut open = self.open.lock();
+            let is_first = !open.contains_key(&key);
+            open.entry(key.clone()).or_default().push(read);
+            is_first
+        };
+        self.pool.wait(answer, is_first && self.start(key)).await
+    }
+
+    /// Returns whether it has started a thread for the group.
+    fn start(&self, key: Key) -> bool {
+        let groups = self.clone();
+        self.pool.submit(Holder::Container(key.0.clone()), move || {
+            let reads = groups.open.lock().get_mut(&key).map(std::mem::take).unwrap_or_default();
+            let Successor(groups, (name, _)) = &Successor(groups, key);
+            groups.work(name, reads);
+        })
+    }
+
+    fn work(&self, name: &Name, mut reads: Vec<Read>) {
+        let view = self.reader.view(name, &Scope::All);
+        if reads.len() == 1 {
+            return reads.remove(0)(view);
+        }
+        let View { snapshot, parts, can_commit } = match view {
+            Ok(view) => view,
+            Err(error) => return reads.into_iter().for_each(|read| read(Err(error.clone()))),
+        };
+        let (snapshot, mut reads, mut start) = (MemoizedSnapshot::new(snapshot), reads.into_iter(), None);
+        for read in reads.by_ref() {
+            read(Ok(View { snapshot: Box::new(snapshot.clone()), parts: parts.clone(), can_commit }));
+            // The first member's time does not count, since the halves would each spend it again.
+            if start.get_or_insert_with(Instant::now).elapsed() > LONGEST_WORK {
+                break;
+            }
+        }
+        let mut rest = Vec::from_iter(reads);
+        let second = rest.split_off(rest.len() / 2);
+        for half in [rest, second].into_iter().filter(|half| !half.is_empty()) {
+            let (groups, name) = (self.clone(), name.clone());
+            self.pool.submit(Holder::Container(name.clone()), move || groups.work(&name, half));
+        }
+    }
+}
+
+impl Drop for Successor {
+    fn drop(&mut self) {
+        let Self(groups, key) = self;
+        let mut open = groups.open.lock();
+        if open.get(key).is_none_or(Vec::is_empty) {
+            open.remove(key);
+        } else {
+            drop(open);
+            groups.start(key.clone());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{pin::pin, sync::mpsc};
+
+    use futures_util::{FutureExt, future::join_all};
+
+    use super::*;
+    use crate::{
+        ManualClock,
+        model::{Action, Document, NewContainer, Schema},
+        storage::{Traits, embedded::Embedded},
+        store::{Admin, Store},
+    };
+
+    async fn open() -> (Store, ReadGroups, Name) {
+        let store =
+            Store::start(Box::new(Embedded::in_memory().unwrap()), ManualClock::default().into(), false).unwrap();
+        let (name, actor) = (Name::new("container", "c").unwrap(), store.actor());
+        store.administer(&name, Admin::Create(NewContainer::default()), None, None).await.unwrap();
+        let reader = Reader { storage: actor.storage.clone(), time: actor.time.clone(), locals: actor.locals.clone() };
+        let groups =
+            ReadGroups::new(Pool::new(Traits { blocks: true, shared: true, ..actor.storage.traits() }), reader);
+        (store, groups, name)
+    }
+
+    #[tokio::test]
+    async fn reads_that_come_during_a_group_wait_for_it_and_see_what_was_written_meanwhile() {
+        let (store, groups, name) = open().await;
+        let ((begin, begun), (end, ended)) = (oneshot::channel(), mpsc::channel());
+        let mut first = pin!(groups.run((name.clone(), None), move |view| {
+            begin.send(()).unwrap();
+            Ok(ended.recv().map(|()| view.item_count()))
+        }));
+        assert!(first.as_mut().now_or_never().is_none());
+        begun.await.unwrap();
+
+        let schema: Arc<Schema> = store.known_schema(&name).await.unwrap();
+        let create = Action::Create(Document::parse_leniently(r#"{"id":"a"}"#, &schema).unwrap());
+        assert_eq!(store.write_all(&name, &schema, vec![create.into()]).unwrap().outcomes().await.flatten().count(), 1);
+        let count = |key| groups.run(key, |view| Ok(view.item_count()));
+        let mut later = pin!(join_all(vec![(name.clone(), None); 20].into_iter().map(count)));
+        assert!(later.as_mut().now_or_never().is_none());
+        // A watch that is behind is in another line.
+        assert_eq!(count((name.clone(), Some(Cursor::new([])))).await.unwrap(), 1);
+        assert_eq!(groups.open.lock()[&(name, None)].len(), 20);
+
+        end.send(()).unwrap();
+        assert_eq!(first.await.unwrap(), Ok(0));
+        assert_eq!(Vec::from_iter(later.await.into_iter().flatten()), [1; 20]);
+        store.abandon();
+    }
+
+    #[tokio::test]
+    async fn a_read_that_panics_does_not_stop_later_groups() {
+        let (store, groups, name) = open().await;
+        assert!(groups.run::<()>((name.clone(), None), |_| panic!("a fault in one read")).await.is_err());
+        assert_eq!(groups.run((name, None), |view| Ok(view.item_count())).await.unwrap(), 0);
+        store.abandon();
+    }
+}
