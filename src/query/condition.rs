@@ -21,7 +21,6 @@ struct Checked {
     parameters: Vec<Parameter>,
     random_seed: u64,
     reads_body: bool,
-    pattern_bytes: usize,
 }
 
 impl Condition {
@@ -35,23 +34,8 @@ impl Condition {
         let parsed = parser::condition(text, parameters, patterns).map_err(|error| refusal(field, &error))?;
         let parser::Checked { syntax: mut expression, parameters, random_seed } = parsed;
         let reads_body = expression.reads_other_than(&HEADER_PROPERTIES);
-        Ok(Self(
-            Arc::new(Checked {
-                field: field.to_owned(),
-                expression,
-                parameters,
-                random_seed,
-                reads_body,
-                pattern_bytes: patterns.bytes(),
-            }),
-            None,
-        ))
-    }
-
-    /// The memory of its regular expressions, and of those of its request's earlier conditions. That can be far more than
-    /// that of the texts.
-    pub fn pattern_bytes(&self) -> usize {
-        self.0.pattern_bytes
+        let field = field.to_owned();
+        Ok(Self(Arc::new(Checked { field, expression, parameters, random_seed, reads_body }), None))
     }
 
     /// With a `container`, it sees the system properties of Cosmos DB.
@@ -60,7 +44,7 @@ impl Condition {
     }
 }
 
-/// Reads the conditions of one request's writes. Their regular expressions share one limit.
+/// Reads the conditions of one request. Their regular expressions share one limit.
 #[derive(Default)]
 pub struct Conditions {
     patterns: Patterns,
@@ -71,16 +55,16 @@ pub struct Conditions {
 type Parameters = Vec<(String, String)>;
 
 impl Conditions {
-    pub fn read(&mut self, text: String, parameters: Parameters) -> model::Result<Condition> {
+    pub fn read(&mut self, field: &str, text: String, parameters: Parameters) -> model::Result<Condition> {
         if let Some((last, ..)) = self.last.as_ref().filter(|last| last.1 == text && last.2 == parameters) {
             return Ok(last.clone());
         }
-        let condition = Condition::parse("condition", &text, &parameters, &self.patterns)?;
+        let condition = Condition::parse(field, &text, &parameters, &self.patterns)?;
         self.last = Some((condition.clone(), text, parameters));
         Ok(condition)
     }
 
-    /// As [`Condition::pattern_bytes`], for all of them.
+    /// The memory of their regular expressions, which can be far more than that of the texts.
     pub fn pattern_bytes(&self) -> usize {
         self.patterns.bytes()
     }
@@ -95,7 +79,7 @@ impl Predicate for Condition {
     /// Whether the condition is exactly true. An item with an empty body has only the properties of
     /// its header. The work is bounded tightly enough for the store's actor.
     fn holds(&self, item: &Item, now: Timestamp) -> model::Result<bool> {
-        let Checked { field, expression, parameters, random_seed, reads_body, .. } = &*self.0;
+        let Checked { field, expression, parameters, random_seed, reads_body } = &*self.0;
         let (view, budget) =
             (ItemView::of_item(item.into(), *reads_body, self.1)?, Budget::for_condition(item.header.bytes as usize));
         let constants = Constants { parameters, now_millis: now.0, random_seed: *random_seed };

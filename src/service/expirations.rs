@@ -15,7 +15,7 @@ use crate::{
         AckId, Cursor, Error, Expiration, Name, PartitionKey, Reason, RequestUnits, Result, Start, Timestamp,
         checked_duration, limits,
     },
-    query::Condition,
+    query::{Condition, Conditions},
     store::{LeaseUpdate, Peeked, PullRequest, Pulled, WatchRequest},
 };
 
@@ -67,15 +67,17 @@ impl StartOptions {
 }
 
 impl Call {
-    pub(super) async fn read_filter(&self, name: &Name, text: &str) -> Result<Condition> {
+    /// Also returns the memory of its regular expressions.
+    pub(super) async fn read_filter(&self, name: &Name, text: &str) -> Result<(Condition, usize)> {
         if text.len() > limits::FILTER_BYTES {
             return Err(Error::new(
                 Reason::InvalidFilter,
                 format!("filter must be at most {} bytes", limits::FILTER_BYTES),
             ));
         }
-        let text = text.to_owned();
-        self.parse(name, true, move || Condition::new("filter", &text, &[])).await?
+        let (text, mut conditions) = (text.to_owned(), Conditions::default());
+        let read = move || Ok((conditions.read("filter", text, Vec::new())?, conditions.pattern_bytes()));
+        self.parse(name, true, read).await?
     }
 
     pub fn subscriber(self, container: &str) -> Result<Subscriber> {
@@ -90,14 +92,16 @@ impl Subscriber {
         WatchOptions { start, partition, id_prefix, filter }: WatchOptions,
     ) -> Result<impl Stream<Item = Result<(Vec<Expiration>, Cursor)>>> {
         let Self { call, name } = self;
-        let (start, mut condition) = (start.check()?, None);
-        if let Some(filter) = filter {
-            condition = Some(call.read_filter(&name, &filter).await?);
-        }
+        let start = start.check()?;
+        let (condition, filter_bytes) = match filter {
+            Some(filter) => {
+                call.read_filter(&name, &filter).await.map(|(condition, bytes)| (Some(condition), bytes))?
+            }
+            None => (None, 0),
+        };
         if id_prefix.len() > limits::ID_BYTES {
             return Err(Error::new(Reason::InvalidId, format!("id_prefix must be at most {} bytes", limits::ID_BYTES)));
         }
-        let filter_bytes = condition.as_ref().map_or(0, Condition::pattern_bytes);
         let (store, request) = (call.store.clone(), WatchRequest { start, partition, id_prefix, condition });
         stream::follow(call, name.clone(), filter_bytes, async move { store.watch(&name, request).await }).await
     }

@@ -121,7 +121,7 @@ impl Administrator {
             max_attempts: max_attempts.map(attempts).transpose()?,
             filter: match filter {
                 Some(Some(text)) => Some(Some(Filter {
-                    reads_body: self.call.read_filter(&self.name, &text).await?.reads_body(),
+                    reads_body: self.call.read_filter(&self.name, &text).await?.0.reads_body(),
                     text,
                 })),
                 other => other.map(|_| None),

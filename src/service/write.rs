@@ -97,7 +97,7 @@ impl WriteRequest {
             "" => return Err(Error::new(Reason::InvalidOperation, "`parameters` need a `condition`")),
             _ => Some(Arc::new(
                 conditions
-                    .read(self.condition, self.parameters)?
+                    .read("condition", self.condition, self.parameters)?
                     .showing(self.addressed.as_ref().map(|addressed| addressed.rid)),
             )),
         };

@@ -181,19 +181,14 @@ pub trait Snapshot: Send {
         key.clone()
     }
 
-    /// The first or the last entries of a range of the secondary indexes, in the order of `direction`.
-    fn entries(&self, shard: &Shard, range: Range<&[u8]>, direction: Direction, limit: usize) -> Result<Vec<Entry>>;
-
-    /// The same for each of several ranges, in one round trip.
-    fn entries_of_each(
+    /// For each of some ranges of the secondary indexes, its first or last entries, in the order of `direction`.
+    fn entries(
         &self,
         shard: &Shard,
         ranges: &[Range<&[u8]>],
         direction: Direction,
         limit: usize,
-    ) -> Result<Vec<Vec<Entry>>> {
-        ranges.iter().map(|range| self.entries(shard, range.clone(), direction, limit)).collect()
-    }
+    ) -> Result<Vec<Vec<Entry>>>;
 
     /// One answer for each header: `None` if its body is damaged, which must not cost the others.
     fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>>;

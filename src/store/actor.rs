@@ -36,8 +36,6 @@ use crate::{
 const STEP: Share = Share { commands: usize::MAX, weight: 1024, purge: 512, bytes: 4 << 20, lane: Lane::Fast };
 /// A step that has been deciding for this long, as on a slow disk, takes no further shard.
 const LONGEST_DECISION: Duration = Duration::from_millis(10);
-/// A turn that purges this many items, or some while it uses half of its bytes, is taken for part of a mass expiry.
-const LARGE_PURGE: usize = 32;
 /// How long a shard's background work rests after a fault.
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
@@ -143,9 +141,7 @@ impl Actor {
                 Ok(decided) => {
                     for ((index, work), decision) in (index..).zip(group).zip(decided) {
                         (work.wake_time, bytes) = (self.wake_time(&decision.changes), bytes + decision.bytes);
-                        let purged = decision.changes.expirations.len();
-                        work.goes_alone =
-                            purged >= share.purge.min(LARGE_PURGE) || (purged > 0 && 2 * decision.bytes >= share.bytes);
+                        work.goes_alone = decision.is_in_mass_expiry;
                         decisions.push((index, decision));
                     }
                 }

@@ -92,7 +92,7 @@ impl Snapshot for MemoizedSnapshot {
         first_shards(after: Option<&Name>, limit: usize) -> Result<Vec<Arc<Shard>>>;
         all_shards() -> Result<Vec<Arc<Shard>>>;
         scan(shard: &Shard, prefix: &[u8], after: Option<&ItemKey>, limit: usize) -> Result<Vec<Header>>;
-        entries(shard: &Shard, range: Range<&[u8]>, direction: Direction, limit: usize) -> Result<Vec<Entry>>;
+        entries(shard: &Shard, ranges: &[Range<&[u8]>], way: Direction, limit: usize) -> Result<Vec<Vec<Entry>>>;
         bodies(shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>>;
         index(shard: &Shard, index: Index, from: Position, until: Timestamp, limit: usize) -> Result<Vec<Header>>;
         count(shard: &Shard, index: Index, from: Position, until: Timestamp) -> Result<u64>;

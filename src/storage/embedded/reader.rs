@@ -250,10 +250,19 @@ impl Snapshot for Reader {
         })
     }
 
-    fn entries(&self, shard: &Shard, range: Range<&[u8]>, direction: Direction, limit: usize) -> Result<Vec<Entry>> {
-        self.bounded(limit, |view, limit, tombstones| {
-            entries::read(view, shard.id(), (range, direction), limit, tombstones)
-        })
+    fn entries(
+        &self,
+        shard: &Shard,
+        ranges: &[Range<&[u8]>],
+        direction: Direction,
+        limit: usize,
+    ) -> Result<Vec<Vec<Entry>>> {
+        let read = |range: &Range<&[u8]>| {
+            self.bounded(limit, |view, limit, tombstones| {
+                entries::read(view, shard.id(), (range.clone(), direction), limit, tombstones)
+            })
+        };
+        ranges.iter().map(read).collect()
     }
 
     fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>> {

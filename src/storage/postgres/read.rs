@@ -197,11 +197,7 @@ impl Snapshot for Session {
         ItemKey::from_bytes(&rows::indexed_key(key))
     }
 
-    fn entries(&self, shard: &Shard, range: Range<&[u8]>, direction: Direction, limit: usize) -> Result<Vec<Entry>> {
-        Ok(self.entries_of_each(shard, &[range], direction, limit)?.pop().unwrap_or_default())
-    }
-
-    fn entries_of_each(
+    fn entries(
         &self,
         shard: &Shard,
         ranges: &[Range<&[u8]>],

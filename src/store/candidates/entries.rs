@@ -41,7 +41,7 @@ fn read<'a>(
 ) -> Result<Vec<Vec<Entry>>> {
     let wanted: Vec<_> =
         ranges.clone().filter(|range| !range.is_empty()).map(|range| &range.start[..]..&range.end[..]).collect();
-    let mut found = snapshot.entries_of_each(shard, &wanted, direction, limit)?.into_iter();
+    let mut found = snapshot.entries(shard, &wanted, direction, limit)?.into_iter();
     Ok(ranges.map(|range| if range.is_empty() { Vec::new() } else { found.next().unwrap_or_default() }).collect())
 }
 

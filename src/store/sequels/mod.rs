@@ -25,6 +25,8 @@ const LEAST_TIES: usize = 2048;
 pub struct Paging {
     query: u128,
     kind: SequelKind,
+    /// A first page does without, since it can take a count.
+    id: Option<SequelId>,
     /// What an earlier page left, whether or not it serves this one.
     known: Option<Arc<Sequel>>,
     is_following: bool,
@@ -33,11 +35,9 @@ pub struct Paging {
 impl Paging {
     /// `query` is the same for all the pages of one query.
     pub fn new(sequels: &Sequels, query: u128, kind: SequelKind, view: &View, run: &Run) -> Result<Self> {
-        let known = match run.position() {
-            Some(_) => sequels.get(identify(query, kind, view)?, view.first().now),
-            None => None,
-        };
-        Ok(Self { query, kind, known, is_following: false })
+        let id = run.position().map(|_| identify(query, kind, view)).transpose()?;
+        let known = id.and_then(|id| sequels.get(id, view.first().now));
+        Ok(Self { query, kind, id, known, is_following: false })
     }
 
     /// For a query that streams: the list of keys, or the note that it was given up.
@@ -87,8 +87,9 @@ impl Paging {
         }
         // The id of an empty one tells the next page whether the items have changed.
         let sequel = sequel.or_else(|| (self.kind != SequelKind::Items).then(|| Arc::new(Sequel::abandoned())));
-        match sequel.filter(|_| page.resume.is_some()).map(|sequel| (identify(self.query, self.kind, view), sequel)) {
-            Some((Ok(id), sequel)) => sequels.insert(id, sequel, view.first().now),
+        let id = || self.id.or_else(|| identify(self.query, self.kind, view).ok());
+        match sequel.filter(|_| page.resume.is_some()).and_then(|sequel| Some((id()?, sequel))) {
+            Some((id, sequel)) => sequels.insert(id, sequel, view.first().now),
             _ => sequels.remove(self.query),
         }
     }

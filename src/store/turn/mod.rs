@@ -56,6 +56,7 @@ pub struct Decision {
     /// To the first few commands, in order. They must not be sent before the commit.
     pub answers: Vec<Result<Answer>>,
     pub bytes: usize,
+    pub is_in_mass_expiry: bool,
 }
 
 struct Turn<'a> {
@@ -81,6 +82,8 @@ struct Turn<'a> {
     claims: Claims,
     /// Whether a write has left an item that is expired already.
     has_written_expired: bool,
+    /// Whether the purge has taken many items, or as many as it may.
+    is_in_mass_expiry: bool,
     expirations: Vec<Event>,
     leases: BTreeMap<(u64, Sequence), LeaseChange>,
     /// Events that have lost a lease, and so may no longer be needed.
@@ -121,6 +124,7 @@ impl<'a> Turn<'a> {
             items: IndexMap::default(),
             claims: Claims::default(),
             has_written_expired: false,
+            is_in_mass_expiry: false,
             expirations: Vec::new(),
             leases: BTreeMap::new(),
             released: BTreeSet::new(),
@@ -227,7 +231,7 @@ impl<'a> Turn<'a> {
     }
 
     fn finish(self, answers: Vec<Result<Answer>>) -> Decision {
-        Decision { bytes: self.bytes, changes: self.into_changes(), answers }
+        Decision { bytes: self.bytes, is_in_mass_expiry: self.is_in_mass_expiry, changes: self.into_changes(), answers }
     }
 
     fn into_changes(mut self) -> Changes {

@@ -10,6 +10,8 @@ use crate::model::{Event, Header, Index, Position, RequestUnits, Result, Timesta
 /// shard rarely wakes.
 const SHORTEST_LOOKAHEAD: Duration = Duration::from_secs(1);
 const LONGEST_LOOKAHEAD: Duration = Duration::from_secs(60);
+/// A turn that purges this many items is taken for part of a mass expiry.
+const LARGE_PURGE: usize = 32;
 
 impl Turn<'_> {
     pub(super) fn purge(&mut self) -> Result<()> {
@@ -39,8 +41,7 @@ impl Turn<'_> {
         self.items.reserve(due.len());
         self.expirations.reserve(due.len());
         for (deadline, index, header) in due {
-            // It leaves half of the turn's bytes to the commands.
-            let has_room = self.expirations.len() < limit && 2 * self.bytes < self.share.bytes;
+            let has_room = self.expirations.len() < limit && self.has_bytes_for_purge();
             // An item with an absolute deadline can be due in two indexes.
             if header.expire_at.is_some() && self.items.contains_key(&header.key) {
                 continue;
@@ -52,7 +53,14 @@ impl Turn<'_> {
                 *head = position.min(*head);
             }
         }
+        self.is_in_mass_expiry =
+            !self.has_bytes_for_purge() || self.expirations.len() >= self.share.purge.min(LARGE_PURGE);
         Ok(())
+    }
+
+    /// It leaves half of the turn's bytes to the commands.
+    fn has_bytes_for_purge(&self) -> bool {
+        2 * self.bytes < self.share.bytes
     }
 
     /// A head for an index in which nothing is left up to `horizon`.
