@@ -19,6 +19,9 @@ const RECORD_BYTES: usize = 16 << 20;
 const CHUNK_BYTES: usize = 64 << 10;
 /// A wrapper's array must start within this many bytes.
 const WRAPPER_BYTES: usize = 1 << 10;
+/// Lines that were each cut short can look like one nested record. Parsing all the rest for each would take quadratic
+/// time, so after this many attempts a record among them must end on its own line.
+const MOST_REREADS: usize = 16;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// An object that a tool puts around an array of records.
@@ -97,6 +100,8 @@ pub struct Records<R> {
     /// The column of the present line's first byte that is not white space, once that is read.
     margin: Option<u64>,
     within: Within,
+    /// The last line that a parse which failed has read, and how many parses have failed since one began past it.
+    failed_until: (u64, usize),
 }
 
 impl<R: Read> Records<R> {
@@ -109,6 +114,7 @@ impl<R: Read> Records<R> {
             position: Position { record: 1, line: 1, column: 1 },
             margin: None,
             within: Within::Nothing,
+            failed_until: (0, 0),
         }
     }
 
@@ -165,12 +171,18 @@ impl<R: Read> Records<R> {
         if !self.unread().starts_with(b"{") {
             return Ok(Err("expected a JSON object".to_owned()));
         }
+        let (line, (last_line, failures)) = (self.position.line, self.failed_until);
+        let failures = if line < last_line { failures } else { 0 };
         loop {
-            let mut values = serde_json::Deserializer::from_slice(self.unread()).into_iter::<IgnoredAny>();
+            let end = (failures >= MOST_REREADS).then(|| memchr::memchr(b'\n', self.unread())).flatten();
+            let text = &self.unread()[..end.unwrap_or(self.unread().len())];
+            let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
             let Some(Err(error)) = values.next() else { return Ok(Ok(values.byte_offset())) };
+            self.failed_until = (last_line.max(line + error.line() as u64 - 1), failures + 1);
             let held = self.unread().len();
             // The parser reports a number that the buffer's end cuts short as invalid, not as unfinished.
-            let is_cut = error.is_eof() || self.unread().last().is_some_and(|last| b"+-.eE".contains(last));
+            let is_cut =
+                end.is_none() && (error.is_eof() || self.unread().last().is_some_and(|last| b"+-.eE".contains(last)));
             if is_cut && held >= RECORD_BYTES {
                 return Ok(Err("the record is over 16 MiB, and an item's limit is 2 MiB".to_owned()));
             }

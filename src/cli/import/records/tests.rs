@@ -106,3 +106,13 @@ proptest! {
         prop_assert_eq!(outline(text.as_bytes()), "a !2 b");
     }
 }
+
+#[test]
+fn lines_that_were_all_cut_after_a_colon_are_not_each_parsed_to_the_end() {
+    let text = format!("{}{{\"id\":\"b\"}}\n{{\n \"id\":\"c\"\n}}\n", "{\"id\":\"a\",\"v\":\n".repeat(100));
+    let mut records = Records::new(text.as_bytes());
+    let whys = Vec::from_iter((0..100).map(|_| records.next().unwrap().unwrap().json.unwrap_err().why));
+    // Only a parse that has reached the valid records can find fault with them.
+    assert_eq!(whys.iter().filter(|why| why.contains("expected `,` or `}`")).count(), MOST_REREADS);
+    assert!(outline(text.as_bytes()).ends_with("!99 !100 b c"));
+}
