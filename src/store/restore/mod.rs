@@ -7,19 +7,21 @@
 
 mod frames;
 mod shift;
+mod writer;
 
 use std::{io::Read, sync::Arc};
 
 use self::{
     frames::{Frames, open, out_of_order},
     shift::Shift,
+    writer::Writer,
 };
 use super::time::check_clock;
 use crate::{
     clock::Clock,
     model::{Body, Error, Feed, FeedEntry, Header, ItemKey, Name, Reason, Result, Shard, Timestamp, quote},
     query::entry::Entries,
-    storage::{Changes, Effect, EntryChange, ItemChange, Lane, LeaseChange, Lock, Storage, backup::Frame},
+    storage::{Changes, Effect, EntryChange, ItemChange, LeaseChange, Storage, backup::Frame},
 };
 
 /// What a backup holds.
@@ -171,9 +173,7 @@ pub fn restore(storage: &dyn Storage, clock: &Clock, input: impl Read, options: 
         return Err(occupied(options));
     }
 
-    for shard in marked(storage, options)? {
-        finish(storage, &shard, options)?;
-    }
+    finish(storage, &marked(storage, options)?, options)?;
     storage.close()
 }
 
@@ -190,7 +190,7 @@ fn load(
     options: Options,
 ) -> Result<()> {
     let shift = (options.shed_lead && now < time).then(|| Shift { lead: time.since(now), now });
-    let (run, mut current) = (rand::random::<u64>(), None);
+    let (run, mut current, mut writer) = (rand::random::<u64>(), None, Writer::new(storage, occupied(options)));
     while let Some(mut frame) = frames.next()? {
         if let Frame::Shard(shard) = &mut frame {
             let (id, state) = (shard.id(), &mut shard.state);
@@ -226,9 +226,9 @@ fn load(
             }
             Frame::Start { .. } | Frame::Shard(_) | Frame::End => {}
         }
-        commit(storage, changes, options)?;
+        writer.add(changes)?;
     }
-    Ok(())
+    writer.commit()
 }
 
 /// Adds an item that the store does not have, with its entries. A backup holds none, since they follow from it.
@@ -247,12 +247,16 @@ pub fn load_item(changes: &mut Changes, mut header: Header, body: Body) {
     changes.items.push(ItemChange { old: None, new: Some(header), body: Some(body) });
 }
 
-/// Takes a shard's mark off.
-fn finish(storage: &dyn Storage, shard: &Shard, options: Options) -> Result<()> {
-    let mut finished = shard.clone();
-    Arc::make_mut(&mut finished.settings).restoring = false;
-    let wake_time = Some(finished.wake_time(shard.state.floor, shard.state.floor));
-    commit(storage, Changes { wake_time, ..Changes::new(Arc::new(finished), Effect::Durable) }, options)
+/// Takes the marks off.
+fn finish(storage: &dyn Storage, shards: &[Arc<Shard>], options: Options) -> Result<()> {
+    let mut writer = Writer::new(storage, occupied(options));
+    for shard in shards {
+        let mut finished = Shard::clone(shard);
+        Arc::make_mut(&mut finished.settings).restoring = false;
+        let wake_time = Some(finished.wake_time(shard.state.floor, shard.state.floor));
+        writer.add(Changes { wake_time, ..Changes::new(Arc::new(finished), Effect::Durable) })?;
+    }
+    writer.commit()
 }
 
 fn marked(storage: &dyn Storage, options: Options) -> Result<Vec<Arc<Shard>>> {
@@ -262,24 +266,11 @@ fn marked(storage: &dyn Storage, options: Options) -> Result<Vec<Arc<Shard>>> {
 }
 
 fn clear_unfinished(storage: &dyn Storage, options: Options) -> Result<()> {
-    for shard in marked(storage, options)? {
-        commit(storage, Changes::new(shard, Effect::Delete), options)?;
-    }
+    let mut writer = Writer::new(storage, occupied(options));
+    marked(storage, options)?.into_iter().try_for_each(|shard| writer.add(Changes::new(shard, Effect::Delete)))?;
+    writer.commit()?;
     // A restored shard keeps its id, so nothing of a deleted one may be left to remove later.
     storage.reclaim()
-}
-
-fn commit(storage: &dyn Storage, changes: Changes, options: Options) -> Result<()> {
-    loop {
-        let mut transaction = storage.begin(Lane::Slow)?;
-        match transaction.lock(changes.shard.name(), true)? {
-            Lock::Busy => {}
-            Lock::Held(stored) if stored.settings.epochs != changes.shard.settings.epochs => {
-                return Err(occupied(options));
-            }
-            Lock::Held(_) | Lock::Absent => return transaction.commit(vec![changes]),
-        }
-    }
 }
 
 fn occupied(options: Options) -> Error {
@@ -324,7 +315,7 @@ mod tests {
         let (frames, time) = open(&file[..], None).unwrap();
         let (clock, options) = (Clock::system(), Options { accept_clock: true, ..Options::default() });
         load(&storage, frames, time, time, options).unwrap();
-        finish(&storage, &storage.snapshot().unwrap().all_shards().unwrap()[0], options).unwrap();
+        finish(&storage, &storage.snapshot().unwrap().all_shards().unwrap()[..1], options).unwrap();
 
         let another = restore(&storage, &clock, &backup(Timestamp(6))[..], options);
         assert_eq!(another.unwrap_err().reason(), "STORE_NOT_EMPTY");
