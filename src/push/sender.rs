@@ -25,12 +25,13 @@ use super::{
 };
 use crate::{
     model::{AckId, Error, Kind, Name, PushTarget, Result, Timestamp},
-    quota::{Holder, NestedQuota, Quota},
+    quota::{Holder, NestedQuota},
     store::{LeaseUpdate, PullRequest, Pulled, Store, Ticket},
 };
 
-/// How many posts a node may have under way.
+/// How many posts a node may have under way, and how many of them for one container.
 pub const POSTS: usize = 1024;
+const CONTAINER_POSTS: usize = 768;
 const LEAST_WINDOW: usize = 8;
 const LARGEST_WINDOW: usize = 256;
 const QUICK_REPLY: Duration = Duration::from_millis(100);
@@ -56,7 +57,7 @@ pub struct Shared {
     pub stopping: CancellationToken,
     endpoints: Endpoints,
     tallies: Arc<Tallies>,
-    posts: Quota,
+    posts: NestedQuota,
     memory: Arc<NestedQuota>,
 }
 
@@ -97,7 +98,7 @@ struct Finished {
 
 impl Shared {
     pub fn new(store: Store, guard: Arc<Guard>, tallies: Arc<Tallies>, stopping: CancellationToken) -> Result<Self> {
-        let ([least, most, total], posts) = (MEMORY, Quota::new(CONCURRENCY, POSTS));
+        let ([least, most, total], posts) = (MEMORY, NestedQuota::new(0, CONCURRENCY, CONTAINER_POSTS, POSTS));
         let memory = Arc::new(NestedQuota::new(least, most, total, total));
         Ok(Self { store, stopping, endpoints: Endpoints::new(guard)?, tallies, posts, memory })
     }
@@ -246,7 +247,12 @@ impl Sender {
         mut leased: Duration,
     ) -> Option<Result<Duration, Failure>> {
         let (clock, posts) = (self.shared.store.clock(), &self.shared.posts);
-        let mut waiting = pin!(async { (self.turns.acquire().await, posts.take(self.holder.clone(), 1).await) });
+        let mut waiting = pin!(async {
+            let turn = self.turns.acquire().await;
+            let mut post = posts.empty(Holder::Container(self.container.clone()), self.holder.clone());
+            post.wait_for(1).await;
+            (turn, post)
+        });
         let mut slot = None;
         loop {
             match (leased + RENEWAL).checked_sub(self.monotonic()).filter(|left| !left.is_zero()) {

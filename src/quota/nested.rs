@@ -33,7 +33,12 @@ impl NestedQuota {
     /// A permit for nothing, which can grow.
     pub fn empty(&self, group: Holder, member: Holder) -> NestedPermit {
         let new = || Quota::new(self.for_member, self.for_group).with_minimum(self.minimum);
-        let inner = self.inner.lock().entry(group.clone()).or_insert_with(new).empty(member);
+        let mut groups = self.inner.lock();
+        // The idle ones are forgotten before the map grows.
+        if groups.len() == groups.capacity() && !groups.contains_key(&group) {
+            groups.retain(|_, quota| quota.is_in_use());
+        }
+        let inner = groups.entry(group.clone()).or_insert_with(new).empty(member);
         NestedPermit { outer: self.outer.empty(group), inner, small: self.minimum / 4 }
     }
 

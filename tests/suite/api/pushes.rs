@@ -192,6 +192,28 @@ async fn endpoints_that_hang_hold_a_few_posts_each_and_delay_no_other() {
 }
 
 #[tokio::test]
+async fn containers_whose_endpoints_all_hang_leave_room_for_another() {
+    let (node, _, mut quick) = pushing(None).await;
+    let mut hanging = Receiver::start().await;
+    for container in ["first", "second"].map(|name| node.on(name)) {
+        container.create_container(Some(1)).await;
+        for name in 0..100 {
+            Worker::subscribe(&container, &name.to_string(), to(&hanging.url())).await.unwrap();
+        }
+        container.load((0..8).map(|id| item(id, None))).await;
+    }
+    node.advance(1000);
+    let mut held = Vec::new();
+    while held.len() < 700 {
+        held.push(hanging.next().await);
+    }
+    expire(&node, 0..100).await;
+    for _ in 0..100 {
+        quick.next().await.accept();
+    }
+}
+
+#[tokio::test]
 async fn at_most_64_posts_are_under_way_and_one_that_waits_keeps_its_lease() {
     let (node, worker, mut receiver) = pushing(Some(1)).await;
     expire(&node, 0..1000).await;
