@@ -177,7 +177,10 @@ impl Driver {
         let Some(first) = models.first() else { return Some("CONTAINER_NOT_FOUND") };
         let is_foreign = follower.cursor.as_ref().is_some_and(|(generation, _)| *generation != first.generation);
         let is_trimmed = |(_, cursor): &(u64, Cursor)| {
-            let mut shards = (0..).zip(&models);
+            // An open watch of one partition skips the other shards.
+            let own = (is_open && follower.partition.is_some())
+                .then(|| follower.container - self.siblings(follower.container).start);
+            let mut shards = (0..).zip(&models).filter(|(shard, _)| own.is_none_or(|own| own == usize::from(*shard)));
             follower.feed == ChangeFeed::AllVersions
                 && shards.any(|(shard, model)| cursor.position(shard).ok() < model.history.trimmed)
         };

@@ -58,7 +58,7 @@ impl Driver {
         watcher.since = if let Start::At(time) = start { time.0 } else { 0 };
         let expected = self.shards(watcher).and_then(|models| match &start {
             _ if watcher.is_filtered && models[0].options.key_only => Err("FILTER_NEEDS_ITEM"),
-            Start::After(_) => self.positions(watcher),
+            Start::After(_) => self.positions(watcher, false),
             start => models.iter().map(|model| model.log.position(start)).collect(),
         });
         let (partition, condition) = (watcher.partition.map(partition_key), watcher.is_filtered.then(condition));
@@ -66,7 +66,7 @@ impl Driver {
         let watch = self.store.watch(&self.names[watcher.container].container, request).now_or_never().unwrap();
         let found = watch.as_ref().map(|watch| self.sequences(watcher, watch.cursor())).map_err(Error::reason);
         check!(Resumable, found == expected, "{start:?} began at {found:?}, not {expected:?}");
-        let watch = watch.inspect_err(|error| self.check_oldest_cursor(watcher, error))?;
+        let watch = watch.inspect_err(|error| self.check_oldest_cursor(watcher, false, error))?;
         (watcher.cursor, watcher.watch) =
             (Some((self.shards(watcher).unwrap()[0].generation, watch.cursor().clone())), Some(watch));
         Ok(())
@@ -78,14 +78,14 @@ impl Driver {
         let read = if woken { watch.read(bytes).now_or_never().unwrap() } else { Ok(Vec::new()) };
         // A watch that was open learns that its own container is gone.
         let from = self
-            .positions(watcher)
+            .positions(watcher, true)
             .map_err(|reason| if reason == "FOREIGN_CURSOR" { "CONTAINER_NOT_FOUND" } else { reason });
         let agreed = from.as_ref().err().copied() == read.as_ref().err().map(Error::reason);
         check!(Resumable, agreed, "a watch from {from:?} got {read:?}");
-        let read = read.inspect_err(|error| self.check_oldest_cursor(watcher, error))?;
+        let read = read.inspect_err(|error| self.check_oldest_cursor(watcher, true, error))?;
 
         let (models, from, until) =
-            (self.shards(watcher).unwrap(), from.unwrap(), self.sequences(watcher, watch.cursor()));
+            (self.shards(watcher).unwrap(), from.unwrap(), self.reached(watcher, watch.cursor(), !woken));
         let last: Vec<u64> = models.iter().map(|model| model.log.last()).collect();
         check!(Resumable, from != until || until == last, "a watch stayed at {from:?} of {last:?}");
         let passes = |event: &Logged| {
@@ -129,10 +129,19 @@ impl Driver {
         (0..self.siblings(watcher.container).len()).map(|shard| cursor.position(shard as u8).unwrap()).collect()
     }
 
+    /// The same. An open watch of one partition `skips` the other shards, which do not wake it and cannot end it.
+    fn reached(&self, watcher: &Watcher, cursor: &Cursor, skips: bool) -> Vec<u64> {
+        let reached = |(index, sequence): (usize, u64)| match &self.models[index] {
+            Some(model) if skips && watcher.partition.is_some() && index != watcher.container => model.log.last(),
+            _ => sequence,
+        };
+        self.siblings(watcher.container).zip(self.sequences(watcher, cursor)).map(reached).collect()
+    }
+
     /// Where the watcher's cursor is, or why it cannot go on from there.
-    fn positions(&self, watcher: &Watcher) -> Verdict<Vec<u64>> {
+    fn positions(&self, watcher: &Watcher, is_open: bool) -> Verdict<Vec<u64>> {
         let (models, (generation, cursor)) = (self.shards(watcher)?, watcher.cursor.as_ref().unwrap());
-        let positions = self.sequences(watcher, cursor);
+        let positions = self.reached(watcher, cursor, is_open);
         if *generation != models[0].generation {
             Err("FOREIGN_CURSOR")
         } else if models.iter().zip(&positions).any(|(model, position)| *position < model.log.trimmed) {
@@ -143,13 +152,15 @@ impl Driver {
     }
 
     /// The cursor that a refusal offers must skip only what has been trimmed.
-    fn check_oldest_cursor(&self, watcher: &Watcher, error: &Error) {
+    fn check_oldest_cursor(&self, watcher: &Watcher, is_open: bool, error: &Error) {
         let (Some((_, cursor)), "CURSOR_TRIMMED") = (&watcher.cursor, error.reason()) else { return };
         let offered =
             error.metadata().iter().find(|(key, _)| *key == "oldest_cursor").map(|(_, text)| text.parse().unwrap());
         let models = self.shards(watcher).unwrap();
-        let expected =
-            models.iter().zip(self.sequences(watcher, cursor)).map(|(model, position)| position.max(model.log.trimmed));
+        let expected = models
+            .iter()
+            .zip(self.reached(watcher, cursor, is_open))
+            .map(|(model, position)| position.max(model.log.trimmed));
         let agreed = offered.is_some_and(|offered| expected.eq(self.sequences(watcher, &offered)));
         check!(Resumable, agreed, "a watch at {cursor:?} ended with {error:?}");
     }
