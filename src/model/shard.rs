@@ -203,6 +203,11 @@ impl Shard {
         self.subscriptions.iter().filter(|subscription| !subscription.deleted)
     }
 
+    /// The live ones, or `only` that of one name.
+    pub fn chosen_subscriptions(&self, only: Option<&Name>) -> impl Iterator<Item = &Subscription> {
+        self.live_subscriptions().filter(move |each| only.is_none_or(|only| each.name == *only))
+    }
+
     /// A subscription's index in `subscriptions`.
     pub fn find_subscription(&self, name: &Name) -> Result<usize> {
         let found = self.subscriptions.iter().position(|each| !each.deleted && each.name == *name);
@@ -239,13 +244,15 @@ impl Shard {
         delivered.chain(self.state.feed.log.map(|log| log.released_event)).fold(self.state.log.trimmed, Sequence::min)
     }
 
-    /// The earliest that an event can pass retention, on a server that `started` then.
+    /// When the log is next trimmed, on a server that `started` then. A busy shard does that once in a while, and not in
+    /// every turn.
     pub fn trim_time(&self, started: Timestamp) -> Option<Timestamp> {
         let log = &self.state.log;
-        (log.trimmed < log.last).then(|| age_out(log.retained_since, self.settings.event_retention, started))
+        (log.trimmed < log.last)
+            .then(|| age_out(log.retained_since, self.settings.event_retention, started) + TRIM_SLACK)
     }
 
-    /// When the change log is next trimmed. A busy shard does that once in a while, and not in every turn.
+    /// The same for the change log.
     pub fn change_trim_time(&self, started: Timestamp) -> Option<Timestamp> {
         let log = self.state.feed.log.filter(|log| log.count > 0)?;
         Some(match self.settings.change_feed == ChangeFeed::AllVersions && log.deleted == log.trimmed {
@@ -254,13 +261,14 @@ impl Shard {
         })
     }
 
-    /// The earliest that part of a subscription's backlog can be dropped.
-    pub fn drop_time(&self, subscription: &Subscription, started: Timestamp) -> Option<Timestamp> {
+    /// The same for dropping part of a subscription's backlog. That is not put off if the backlog `is_shown`, as by a
+    /// pull, which must not be given what is too old.
+    pub fn drop_time(&self, subscription: &Subscription, is_shown: bool, started: Timestamp) -> Option<Timestamp> {
         if subscription.deleted {
             return Some(Timestamp(0));
         }
         let age = subscription.options.max_backlog_age.filter(|_| subscription.backlog_count(&self.state.log) > 0)?;
-        Some(age_out(subscription.backlog_since, age, started))
+        Some(age_out(subscription.backlog_since, age, started) + if is_shown { Duration::ZERO } else { TRIM_SLACK })
     }
 
     pub fn heartbeat_time(&self) -> Timestamp {
@@ -273,8 +281,8 @@ impl Shard {
         let purge = self.first_deadline().map(paid_for);
         let deletion = (self.state.log.deleted < self.deletable()).then_some(now);
         let postdating = self.state.postdating.map(|postdating| postdating.wake_time(now));
-        let drops = self.subscriptions.iter().filter_map(|each| self.drop_time(each, started));
-        let trims = drops.chain(self.trim_time(started)).map(|time| time + TRIM_SLACK);
+        let drops = self.subscriptions.iter().filter_map(|each| self.drop_time(each, false, started));
+        let trims = drops.chain(self.trim_time(started));
         let deliveries = self.live_subscriptions().flat_map(|subscription| {
             let (log, again) = (&self.state.log, now + HANDOVER_INTERVAL);
             let push = subscription.options.push.as_ref().map(|_| subscription.ready_time(log));

@@ -7,8 +7,10 @@
 
 mod flat;
 mod nested;
+mod round_robin;
 
 pub use self::{
     flat::{Holder, Permit, Quota},
     nested::{NestedPermit, NestedQuota},
+    round_robin::RoundRobin,
 };

@@ -226,6 +226,14 @@ pub trait Snapshot: Send {
     /// A subscription's leases by sequence, or with the id of its dead letters, those.
     fn leases(&self, shard: &Shard, subscription: u64, from: Sequence, limit: usize) -> Result<Vec<Lease>>;
 
+    /// For each subscription that is given with a sequence, the sequence of its first lease from there on.
+    fn first_leases(&self, shard: &Shard, wanted: &[(u64, Sequence)]) -> Result<Vec<Option<Sequence>>> {
+        wanted
+            .iter()
+            .map(|(id, from)| Ok(self.leases(shard, *id, *from, 1)?.pop().map(|lease| lease.sequence)))
+            .collect()
+    }
+
     /// Those of the leases that exist, in the order asked for.
     fn leases_at(&self, shard: &Shard, subscription: u64, sequences: &[Sequence]) -> Result<Vec<Lease>>;
 

@@ -5,7 +5,6 @@
 //! behind a disk or a large page. Containers take turns, so a flood on one delays another by one read.
 
 use std::{
-    collections::{HashMap, VecDeque},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::{Duration, Instant},
@@ -17,7 +16,7 @@ use tokio::sync::oneshot;
 
 use crate::{
     model::{Error, Result},
-    quota::Holder,
+    quota::{Holder, RoundRobin},
     storage::Traits,
 };
 
@@ -37,9 +36,7 @@ pub struct Pool {
 #[derive(Default)]
 struct State {
     /// Each job has the time at which it came.
-    queues: HashMap<Holder, VecDeque<(Instant, Job)>>,
-    /// The keys of `queues`, in the order of their turns.
-    turns: VecDeque<Holder>,
+    jobs: RoundRobin<(Instant, Job)>,
     threads: usize,
     last_start: Option<Instant>,
 }
@@ -68,7 +65,7 @@ impl Pool {
 
     /// Queues a job, and returns whether it has started a thread for it.
     pub fn submit(&self, holder: Holder, job: impl FnOnce() + Send + 'static) -> bool {
-        self.state.lock().push(holder, Box::new(job));
+        self.state.lock().jobs.push(holder, (Instant::now(), Box::new(job)));
         self.start_thread_if_needed()
     }
 
@@ -106,19 +103,9 @@ impl Pool {
 }
 
 impl State {
-    fn push(&mut self, holder: Holder, job: Job) {
-        let (now, queue) = (Instant::now(), self.queues.entry(holder.clone()).or_default());
-        queue.push_back((now, job));
-        if queue.len() == 1 {
-            self.turns.push_back(holder);
-        }
-    }
-
     /// True if the caller must start a thread.
     fn needs_thread(&mut self, patience: Duration) -> bool {
-        let Some((since, _)) = self.turns.front().and_then(|holder| self.queues.get(holder)?.front()) else {
-            return false;
-        };
+        let Some((since, _)) = self.jobs.peek() else { return false };
         let (now, waiting_since) = (Instant::now(), self.last_start.map_or(*since, |start| start.max(*since)));
         let start = self.threads == 0 || (self.threads < THREADS && now - waiting_since >= patience);
         if start {
@@ -129,16 +116,7 @@ impl State {
 
     /// After `None` the caller's thread must end.
     fn pop(&mut self) -> Option<Job> {
-        let job = self.turns.pop_front().and_then(|holder| {
-            let queue = self.queues.get_mut(&holder)?;
-            let (_, job) = queue.pop_front()?;
-            if queue.is_empty() {
-                self.queues.remove(&holder);
-            } else {
-                self.turns.push_back(holder);
-            }
-            Some(job)
-        });
+        let job = self.jobs.pop().map(|(_, job)| job);
         self.threads -= usize::from(job.is_none());
         job
     }

@@ -324,6 +324,18 @@ impl Snapshot for Session {
         Ok(self.connection.query(sql, &[&name, &subscription, &bound(from), &bound(limit)], rows::lease)?)
     }
 
+    fn first_leases(&self, shard: &Shard, wanted: &[(u64, Sequence)]) -> Result<Vec<Option<Sequence>>> {
+        let sql = "
+            SELECT found.* FROM unnest($2::bigint[], $3::bigint[]) AS wanted (id, low), LATERAL (
+                SELECT subscription, sequence FROM lapsedb.leases
+                WHERE shard = $1 AND subscription = id AND sequence >= low ORDER BY sequence LIMIT 1
+            ) AS found";
+        let (ids, starts): (Vec<_>, Vec<_>) = wanted.iter().map(|(id, from)| (id.cast_signed(), bound(*from))).unzip();
+        let pair = |row: &Row| Ok((rows::unsigned(row, 0)?, rows::unsigned(row, 1)?));
+        let found = self.connection.query(sql, &[&self.key(shard), &ids, &starts], pair)?;
+        Ok(rows::arrange(found, wanted.iter().map(|(id, _)| id)).collect())
+    }
+
     fn leases_at(&self, shard: &Shard, subscription: u64, sequences: &[Sequence]) -> Result<Vec<Lease>> {
         let (name, subscription, wanted) =
             (self.key(shard), subscription.cast_signed(), rows::signed(sequences.iter().copied()));

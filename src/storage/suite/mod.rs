@@ -447,6 +447,7 @@ fn leases_are_found_by_sequence_and_by_return(storage: &dyn Storage) {
     assert_eq!(snapshot.leases(&container, 7, 0, ALL).unwrap(), [one.clone(), two.clone(), three.clone()]);
     assert_eq!(snapshot.leases(&container, 7, 2, 1).unwrap(), vec![two.clone()]);
     assert_eq!(snapshot.leases(&container, 7, u64::MAX, 1).unwrap(), []);
+    assert_eq!(snapshot.first_leases(&container, &[(8, 0), (9, 0), (7, 2)]).unwrap(), [Some(1), None, Some(2)]);
     assert_eq!(snapshot.leases_at(&container, 7, &[3, 9, 1]).unwrap(), [three.clone(), one.clone()]);
     assert_eq!(snapshot.returning(&container, 7, START, Timestamp(30), 2).unwrap(), [two.clone(), one.clone()]);
     assert_eq!(snapshot.returning(&container, 7, START, Timestamp(29), ALL).unwrap(), vec![two.clone()]);

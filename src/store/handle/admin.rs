@@ -43,15 +43,21 @@ impl Store {
         etag: Option<String>,
         witness: Option<Witness>,
     ) -> Result<Arc<Settings>> {
+        let subscription = match &change {
+            Admin::UpdateSubscription { name, .. } | Admin::Seek { name, .. } | Admin::Unsubscribe { name, .. } => {
+                Some(name.clone())
+            }
+            _ => None,
+        };
         // What was recorded before a filter is changed is judged by the old one.
         if matches!(&change, Admin::UpdateSubscription { update, .. } if update.filter.is_some()) {
-            self.finish_filtering(name).await?;
+            self.finish_filtering(name, subscription.clone()).await?;
         }
         let change = Arc::new(change);
         let mut outcome = self.change_all_shards(name, &change, &etag, &witness).await;
         for _ in 0..FILTER_RACES {
             if outcome.as_ref().is_err_and(|error| error.is(Reason::FiltersBehind)) {
-                self.finish_filtering(name).await?;
+                self.finish_filtering(name, subscription.clone()).await?;
                 outcome = self.change_all_shards(name, &change, &etag, &witness).await;
             }
         }

@@ -1,22 +1,15 @@
-//! The handle's methods for what a subscription holds: filling it through its filter, looking at it, and
-//! redriving its dead letters.
-
-use futures_util::{StreamExt, stream};
+//! The handle's methods for what a subscription holds: looking at it, and redriving its dead letters.
 
 use super::store::{Store, wrong_answer};
 use crate::{
     model::{Error, Event, Expiration, Lease, Name, Reason, Result, Sequence, limits},
     store::{
-        chores::Chore,
-        command::{Answer, DeadLetterChoice, Filtered, Request},
+        command::{Answer, DeadLetterChoice, Request},
         filter::{EventFilter, FILTER_SLICE},
         ticket::Ticket,
         view::{Scope, ShardView, View},
     },
 };
-
-/// How many filters run at once in the background.
-const FILTERS: usize = 4;
 
 pub struct Peeked {
     pub expiration: Expiration,
@@ -28,67 +21,6 @@ pub struct Peeked {
 pub type PeekPosition = (u8, Sequence);
 
 impl Store {
-    /// Runs for ever, and keeps each filter up with its log. A failure is reported by the actor, and the
-    /// work comes up again.
-    pub async fn run_filters(self) {
-        loop {
-            let chores = stream::iter(self.inner.actor.chores.filters.take().await);
-            chores.for_each_concurrent(FILTERS, async |chore| drop(self.filter_slice(&chore).await)).await;
-        }
-    }
-
-    /// Has a filter judge the next slice of its log. Returns how far it has got, if it was behind.
-    pub async fn filter_slice(&self, Chore { shard, subscription }: &Chore) -> Result<Option<Sequence>> {
-        let (_only, name) = (self.local(shard).await?.filters.lock(subscription).await, subscription.clone());
-        let judge = move |view: View| {
-            let part = view.first();
-            let behind = part
-                .shard
-                .live_subscriptions()
-                .find(|each| each.name == name && each.is_filter_behind(&part.shard.state.log));
-            let Some((subscription, filter)) = behind.and_then(|each| Some((each, each.options.filter.clone()?)))
-            else {
-                return Ok(None);
-            };
-            let (events, until) =
-                EventFilter::of(subscription).scan(&view, part, subscription.delivered, FILTER_SLICE)?;
-            let matches = events.iter().map(|event| Lease::new(event.sequence, 0, event.record_time)).collect();
-            Ok(Some(Filtered {
-                epoch: part.shard.epoch(),
-                subscription: subscription.id,
-                filter,
-                after: subscription.delivered,
-                until,
-                matches,
-            }))
-        };
-        let Some(filtered) = self.read_view(&shard.container, Scope::One(shard.number), judge).await? else {
-            return Ok(None);
-        };
-        let until = filtered.until;
-        self.ask(shard.clone(), Request::Admit(filtered)).await.map(|_| Some(until))
-    }
-
-    /// Has a container's filters judge all that has been recorded by now.
-    pub(super) async fn finish_filtering(&self, name: &Name) -> Result<()> {
-        let behind = |view: View| {
-            let mut behind = Vec::new();
-            for shard in view.shards() {
-                for subscription in shard.live_subscriptions().filter(|each| each.is_filter_behind(&shard.state.log)) {
-                    behind.push((
-                        Chore { shard: shard.name().clone(), subscription: subscription.name.clone() },
-                        shard.state.log.last,
-                    ));
-                }
-            }
-            Ok(behind)
-        };
-        for (chore, last) in self.read_view(name, Scope::All, behind).await? {
-            while self.filter_slice(&chore).await?.is_some_and(|until| until < last) {}
-        }
-        Ok(())
-    }
-
     /// A page of a backlog or of its dead letters, shard by shard, and where the next begins.
     pub async fn peek(
         &self,

@@ -34,7 +34,7 @@ enum Stage {
     Feed(Revision),
     Items(Option<ItemKey>),
     Events(Sequence),
-    /// An index among the sets of leases and dead letters, and the first sequence.
+    /// An index among the sets of leases and dead letters that are not empty, and the first sequence.
     Leases(usize, Sequence),
     Done,
 }
@@ -149,7 +149,8 @@ impl Backup {
     }
 
     fn leases(&self, shard: &Shard, index: usize, from: Sequence) -> Result<(Option<Frame>, Stage)> {
-        let Some((id, _, first)) = shard.subscriptions.iter().flat_map(Subscription::lease_sets).nth(index) else {
+        let mut sets = shard.subscriptions.iter().flat_map(Subscription::lease_sets).filter(|(_, count, _)| *count > 0);
+        let Some((id, _, first)) = sets.nth(index) else {
             return Ok((None, Stage::Shard));
         };
         let leases = self.snapshot.leases(shard, id, from.max(first), FRAME_RECORDS)?;

@@ -5,6 +5,7 @@ mod backlog;
 mod backup;
 mod bulk;
 mod feed;
+mod filters;
 mod forecast;
 mod items;
 mod query;

@@ -1,6 +1,10 @@
 //! Figures about containers and subscriptions, summed over their shards.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::store::Store;
 use crate::{
@@ -11,12 +15,14 @@ use crate::{
         expiry,
         filter::{EventFilter, FILTER_SLICE},
         local::Local,
-        view::Scope,
+        view::{Scope, ShardView},
     },
 };
 
 /// How many slices of the log a count judges for a filter that is behind. A slow moment can cut one short.
 const COUNTED_SLICES: usize = 8;
+/// How many events one call judges so, shared evenly among the filters and shards that are behind.
+const COUNTED_EVENTS: usize = 4 * COUNTED_SLICES * FILTER_SLICE;
 
 pub struct Stats {
     pub settings: Arc<Settings>,
@@ -70,14 +76,7 @@ impl Store {
                 let (mut stats, mut subscriptions) = (Stats::new(&shards[0].settings, now), BTreeMap::new());
                 for shard in shards {
                     stats.add(&*snapshot, shard, now, inner.reader.locals.find(shard.name()).as_deref())?;
-                    for subscription in shard.live_subscriptions() {
-                        SubscriptionStats::among(&mut subscriptions, subscription).add(
-                            &*snapshot,
-                            shard,
-                            subscription,
-                            now,
-                        )?;
-                    }
+                    add_subscriptions(&mut subscriptions, &*snapshot, shard, None, now)?;
                 }
                 Ok((stats, subscriptions.into_values().collect()))
             };
@@ -95,28 +94,27 @@ impl Store {
     pub async fn subscriptions(&self, name: &Name, only: Option<Name>) -> Result<Vec<SubscriptionStats>> {
         self.read_view(name, Scope::All, move |view| {
             only.as_ref().map(|only| view.first().shard.find_subscription(only)).transpose()?;
-            let mut found = BTreeMap::new();
-            for part in &view.parts {
-                for subscription in
-                    part.shard.live_subscriptions().filter(|each| only.as_ref().is_none_or(|only| each.name == *only))
-                {
-                    let stats = SubscriptionStats::among(&mut found, subscription);
-                    stats.add(&*view.snapshot, &part.shard, subscription, part.now)?;
-                    if !subscription.is_filter_behind(&part.shard.state.log) {
-                        continue;
-                    }
-                    // What was recorded a moment ago counts, though the filter has not got to it.
-                    let (mut after, last) = (subscription.delivered, part.shard.state.log.last);
-                    let filter = EventFilter::of(subscription);
-                    for _ in 0..COUNTED_SLICES {
-                        let (matches, reached) = filter.scan(&view, part, after, FILTER_SLICE)?;
-                        after = reached;
-                        stats.backlog_count += matches.len() as u64;
-                        stats.oldest_event_age =
-                            stats.oldest_event_age.max(matches.first().map(|event| part.now.since(event.record_time)));
-                        if after == last {
-                            break;
-                        }
+            let (mut found, mut behind) = (BTreeMap::new(), Vec::new());
+            for part @ ShardView { shard, now, .. } in &view.parts {
+                add_subscriptions(&mut found, &*view.snapshot, shard, only.as_ref(), *now)?;
+                let is_behind = |each: &&Subscription| each.is_filter_behind(&shard.state.log);
+                behind.extend(shard.chosen_subscriptions(only.as_ref()).filter(is_behind).map(|each| (part, each)));
+            }
+            // What was recorded a moment ago counts, though the filter has not got to it.
+            let share = (COUNTED_EVENTS / behind.len().max(1)).max(1);
+            for (part, subscription) in behind {
+                let stats = SubscriptionStats::among(&mut found, subscription);
+                let (filter, mut after) = (EventFilter::of(subscription), subscription.delivered);
+                let end = part.shard.state.log.last.min(after + share as u64);
+                for _ in 0..COUNTED_SLICES {
+                    let (matches, reached) =
+                        filter.scan(&view, part, after, FILTER_SLICE.min((end - after) as usize))?;
+                    after = reached;
+                    stats.backlog_count += matches.len() as u64;
+                    stats.oldest_event_age =
+                        stats.oldest_event_age.max(matches.first().map(|event| part.now.since(event.record_time)));
+                    if after == end {
+                        break;
                     }
                 }
             }
@@ -175,29 +173,35 @@ impl SubscriptionStats {
             dead_letter_count: 0,
         })
     }
+}
 
-    fn add(
-        &mut self,
-        snapshot: &dyn Snapshot,
-        shard: &Shard,
-        subscription: &Subscription,
-        now: Timestamp,
-    ) -> Result<()> {
-        let mut oldest = (subscription.fresh_count(&shard.state.log) > 0).then_some(subscription.delivered + 1);
-        if subscription.lease_count > 0 {
-            oldest = snapshot
-                .leases(shard, subscription.id, subscription.first_lease, 1)?
-                .first()
-                .map(|lease| lease.sequence);
-        }
-        if let Some(oldest) = oldest {
-            let age = snapshot.events_at(shard, &[oldest])?.pop().map(|event| now.since(event.record_time));
-            self.oldest_event_age = self.oldest_event_age.max(age);
-        }
-        self.backlog_count += subscription.backlog_count(&shard.state.log);
-        self.delivered_count += subscription.lease_count - subscription.unattempted_count;
-        self.dropped_count += subscription.dropped_count;
-        self.dead_letter_count += subscription.dead_letters.count;
-        Ok(())
+/// Adds one shard's figures. It reads storage at most twice, however many subscriptions there are.
+fn add_subscriptions(
+    all: &mut BTreeMap<Name, SubscriptionStats>,
+    snapshot: &dyn Snapshot,
+    shard: &Shard,
+    only: Option<&Name>,
+    now: Timestamp,
+) -> Result<()> {
+    let (log, leasing) = (&shard.state.log, shard.chosen_subscriptions(only).filter(|each| each.lease_count > 0));
+    let wanted = Vec::from_iter(leasing.map(|each| (each.id, each.first_lease)));
+    let mut first_leases =
+        if wanted.is_empty() { Vec::new() } else { snapshot.first_leases(shard, &wanted)? }.into_iter();
+    let oldest = Vec::from_iter(shard.chosen_subscriptions(only).map(|each| match each.lease_count {
+        0 => (each.fresh_count(log) > 0).then_some(each.delivered + 1),
+        _ => first_leases.next()?,
+    }));
+    let distinct = Vec::from_iter(BTreeSet::from_iter(oldest.iter().flatten().copied()));
+    let events = if distinct.is_empty() { Vec::new() } else { snapshot.events_at(shard, &distinct)? };
+
+    for (subscription, oldest) in shard.chosen_subscriptions(only).zip(oldest) {
+        let stats = SubscriptionStats::among(all, subscription);
+        let age = events.iter().find(|event| Some(event.sequence) == oldest).map(|event| now.since(event.record_time));
+        stats.oldest_event_age = stats.oldest_event_age.max(age);
+        stats.backlog_count += subscription.backlog_count(log);
+        stats.delivered_count += subscription.lease_count - subscription.unattempted_count;
+        stats.dropped_count += subscription.dropped_count;
+        stats.dead_letter_count += subscription.dead_letters.count;
     }
+    Ok(())
 }

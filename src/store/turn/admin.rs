@@ -64,7 +64,7 @@ fn change_all(context: Context, stored: &[Arc<Shard>], change: &Admin, etag: Opt
     let time = context.time.read(stored.iter().map(|shard| shard.state.floor).fold(Timestamp(0), Timestamp::max));
     let mut turns: Vec<Turn> = stored.iter().map(|shard| Turn::new(context, shard, time)).collect();
     let mut run = || {
-        turns.iter_mut().try_for_each(Turn::before_commands)?;
+        turns.iter_mut().try_for_each(|turn| turn.before_commands(|_| true))?;
         match turns[0].shard.settings.check_etag(etag).and_then(|()| apply(&mut turns, change)) {
             Err(error) if error.is_fault() => Err(error),
             outcome => turns.iter_mut().try_for_each(Turn::after_commands).map(|()| outcome),

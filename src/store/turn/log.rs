@@ -6,7 +6,7 @@
 
 use super::Turn;
 use crate::{
-    model::{Event, Result, Sequence, Subscription, Timestamp},
+    model::{Event, Name, Result, Sequence, Subscription, Timestamp},
     storage::Effect,
 };
 
@@ -27,11 +27,12 @@ impl Turn<'_> {
     }
 
     /// Drops what has passed a `max_backlog_age`, and all that a deleted subscription has left.
-    pub(super) fn drop_backlogs(&mut self) -> Result<()> {
+    pub(super) fn drop_backlogs(&mut self, is_shown: impl Fn(&Name) -> bool) -> Result<()> {
         let mut allowance = self.share.purge;
         for index in 0..self.shard.subscriptions.len() {
             let subscription = &self.shard.subscriptions[index];
-            if allowance > 0 && self.shard.drop_time(subscription, self.started).is_some_and(|time| time <= self.now) {
+            let due = self.shard.drop_time(subscription, is_shown(&subscription.name), self.started);
+            if allowance > 0 && due.is_some_and(|time| time <= self.now) {
                 let age = subscription.options.max_backlog_age.filter(|_| !subscription.deleted);
                 let dropped = self.drop_backlog(index, age.map_or(Timestamp::MAX, |age| self.now - age), allowance)?;
                 allowance -= dropped;

@@ -38,7 +38,7 @@ use super::{
 };
 use crate::{
     clock::Clock,
-    model::{Error, Event, ItemKey, Probation, Reason, RequestUnits, Result, Sequence, Shard, Timestamp},
+    model::{Error, Event, ItemKey, Name, Probation, Reason, RequestUnits, Result, Sequence, Shard, Timestamp},
     storage::{Changes, Effect, FeedChanges, LeaseChange, Snapshot},
 };
 
@@ -134,9 +134,14 @@ impl<'a> Turn<'a> {
     }
 
     fn run(&mut self, commands: &VecDeque<Command>) -> Result<Vec<Result<Answer>>> {
-        self.before_commands()?;
         let (count, keys) = self.share.choose(commands, &self.shard);
         let commands = commands.iter().take(count);
+        let pulled = commands.clone().filter_map(|command| match &command.request {
+            Request::Pull { subscription, .. } => Some(subscription),
+            _ => None,
+        });
+        let pulled = BTreeSet::from_iter(pulled);
+        self.before_commands(|subscription| pulled.contains(subscription))?;
         let operations = commands.clone().flat_map(|command| command.request.operations());
         self.load_items(keys, operations.clone())?;
         self.prefetch_for(operations)?;
@@ -156,14 +161,15 @@ impl<'a> Turn<'a> {
         self.after_commands().map(|()| answers)
     }
 
-    fn before_commands(&mut self) -> Result<()> {
+    /// `is_shown` says whether the commands show a subscription's backlog.
+    fn before_commands(&mut self, is_shown: impl Fn(&Name) -> bool) -> Result<()> {
         self.stored.settings.check_restored()?;
         self.follow_probation();
         self.trim_changes()?;
         self.purge()?;
         self.pass_over_early_events();
         self.trim()?;
-        self.drop_backlogs()?;
+        self.drop_backlogs(is_shown)?;
         self.find_dead_letters()
     }
 

@@ -240,6 +240,23 @@ async fn max_backlog_age_drops_and_counts() {
 }
 
 #[tokio::test]
+async fn a_drop_waits_a_second_for_others_unless_a_pull_would_show_the_event() {
+    let (node, _) = backlog(0).await;
+    let request = CreateSubscriptionRequest { max_backlog_age: seconds(100), ..Default::default() };
+    let worker = Worker::subscribe(&node, "aging", request).await.unwrap();
+    expire(&node, 1).await;
+    expire(&node, 1).await;
+    // The first goes without a wait, since the subscription is a second older than it.
+    for millis in [99_000, 1000] {
+        node.advance(millis);
+        node.upsert(item("turn", Some(-1))).await.unwrap();
+        assert_eq!(worker.describe().await.dropped_count, Some(1));
+    }
+    let pulled = worker.pull_with(Default::default()).await.unwrap();
+    assert_eq!((pulled.deliveries, pulled.dropped_count), (vec![], 2));
+}
+
+#[tokio::test]
 async fn a_backlog_is_deleted_only_by_force() {
     let (node, worker) = backlog(5).await;
     let pulled = worker.pull(2).await;

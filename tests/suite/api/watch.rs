@@ -67,8 +67,8 @@ async fn resumable_at_the_edge_of_retention_and_on_either_side() {
     expire(&node, &["b", "c"]).await;
     let log = node.log().await;
 
-    // A write gives the container a turn, in which it trims all that is due.
-    node.advance(49_999);
+    // A write gives the container a turn. That trims once an event is a second past retention, and so not for each event.
+    node.advance(50_999);
     node.upsert(item("turn", Some(-1))).await.unwrap();
     assert_eq!(node.watch(after(&beginning)).await.unwrap().take(3).await, log);
     node.advance(1);
