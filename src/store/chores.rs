@@ -18,7 +18,7 @@ pub struct Chore {
 
 #[derive(Default)]
 pub struct Chores {
-    pub filters: ChoreList<Chore>,
+    pub filters: ChoreList<ShardName>,
     pub pushes: ChoreList<Chore>,
     /// Containers in which a shard has ended its part of an index.
     pub builds: ChoreList<Name>,
@@ -43,13 +43,12 @@ impl Chores {
             self.builds.add(shard.name().container.clone());
         }
         let log = &shard.state.log;
+        if shard.live_subscriptions().any(|subscription| subscription.is_filter_behind(log)) {
+            self.filters.add(shard.name().clone());
+        }
         for subscription in shard.live_subscriptions() {
-            let chore = || Chore { shard: shard.name().clone(), subscription: subscription.name.clone() };
-            if subscription.is_filter_behind(log) {
-                self.filters.add(chore());
-            }
             if subscription.options.push.is_some() && subscription.ready_time(log) <= now {
-                self.pushes.add(chore());
+                self.pushes.add(Chore { shard: shard.name().clone(), subscription: subscription.name.clone() });
             }
         }
     }

@@ -13,7 +13,7 @@ use crate::{
 
 /// A scan that has been judging for this long stops, and a later one goes on from there. A test's store
 /// has no such limit, so that a simulation repeats itself.
-const LONGEST_SCAN: Duration = if cfg!(test) { Duration::MAX } else { Duration::from_millis(20) };
+pub const LONGEST_SCAN: Duration = if cfg!(test) { Duration::MAX } else { Duration::from_millis(20) };
 /// How many events one scan for a subscription looks at.
 pub const FILTER_SLICE: usize = 4096;
 /// Of the bodies that are held at once.

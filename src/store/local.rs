@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
+use tokio::sync::{OwnedMutexGuard, watch};
 
 use super::{mailbox::Mailbox, time::Time};
 use crate::model::{Budget, Name, RequestUnits, Result, Revision, Schema, Shard, ShardName, Timestamp};
@@ -49,7 +49,7 @@ pub struct Local {
     throttled_count: AtomicU64,
     /// Held by the pull that listens for events, so that an event wakes one pull and not all that wait.
     pub listeners: SubscriptionLocks,
-    /// Held while a filter runs, so that no stretch of the log is judged twice.
+    /// Held while a filter runs, so that a stretch of the log is seldom judged twice.
     pub filters: SubscriptionLocks,
     mailbox: Arc<Mailbox>,
 }
@@ -59,15 +59,22 @@ pub struct Local {
 pub struct SubscriptionLocks(Mutex<HashMap<Name, Weak<tokio::sync::Mutex<()>>>>);
 
 impl SubscriptionLocks {
-    pub fn lock(&self, subscription: &Name) -> impl Future<Output = tokio::sync::OwnedMutexGuard<()>> + use<> {
+    pub fn lock(&self, subscription: &Name) -> impl Future<Output = OwnedMutexGuard<()>> + use<> {
+        self.find(subscription).lock_owned()
+    }
+
+    pub fn try_lock(&self, subscription: &Name) -> Option<OwnedMutexGuard<()>> {
+        self.find(subscription).try_lock_owned().ok()
+    }
+
+    fn find(&self, subscription: &Name) -> Arc<tokio::sync::Mutex<()>> {
         let mut locks = self.0.lock();
-        let lock = locks.get(subscription).and_then(Weak::upgrade).unwrap_or_else(|| {
+        locks.get(subscription).and_then(Weak::upgrade).unwrap_or_else(|| {
             let lock = Arc::default();
             locks.retain(|_, lock| lock.strong_count() > 0);
             locks.insert(subscription.clone(), Arc::downgrade(&lock));
             lock
-        });
-        lock.lock_owned()
+        })
     }
 }
 

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// A group that has worked for this long is split in two, which other threads may take. So members that each need reads
-/// of their own, or have slow filters, do not all wait in one line. It also bounds what a group remembers.
+/// of their own, or have slow filters, do not all wait in one line.
 const LONGEST_WORK: Duration = Duration::from_millis(3);
 
 /// The container, and the position of watches that are behind. Those at another have nothing to share with them.

@@ -1,46 +1,48 @@
 //! Fills the backlogs of subscriptions through their filters.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Instant};
 
-use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::store::Store;
 use crate::{
-    model::{Lease, Name, Result, Sequence},
+    model::{Lease, Name, Result, Sequence, ShardName, Subscription},
     quota::{Holder, RoundRobin},
     store::{
         chores::Chore,
         command::{Filtered, Request},
-        filter::{EventFilter, FILTER_SLICE},
+        filter::{EventFilter, FILTER_SLICE, LONGEST_SCAN},
+        memo::MemoizedSnapshot,
         view::{Scope, View},
     },
 };
 
-/// How many filters run at once in the background.
-const FILTERS: usize = 4;
+/// How many shards have their filters run at once in the background.
+const SHARDS_AT_ONCE: usize = 4;
 
-/// The filters that are due a slice. Containers take turns, and no filter is queued twice or while it runs.
+/// The shards whose filters are due a slice. Containers take turns, and no shard is queued twice or while it runs.
 #[derive(Default)]
 struct Schedule {
-    queue: RoundRobin<Chore>,
+    queue: RoundRobin<ShardName>,
     /// Those that are queued or running, and whether each has been asked for since its last slice began.
-    known: HashMap<Chore, bool>,
+    known: HashMap<ShardName, bool>,
 }
 
 impl Schedule {
-    fn add(&mut self, chore: Chore) {
-        if self.known.insert(chore.clone(), true).is_none() {
-            self.queue.push(Holder::Container(chore.shard.container.clone()), chore);
+    fn add(&mut self, shard: ShardName) {
+        if self.known.insert(shard.clone(), true).is_none() {
+            self.queue.push(Holder::Container(shard.container.clone()), shard);
         }
     }
 
-    fn begin(&mut self) -> Option<Chore> {
-        self.queue.pop().inspect(|chore| _ = self.known.insert(chore.clone(), false))
+    fn begin(&mut self) -> Option<ShardName> {
+        self.queue.pop().inspect(|shard| _ = self.known.insert(shard.clone(), false))
     }
 
-    fn end(&mut self, chore: Chore) {
-        if self.known.remove(&chore) == Some(true) {
-            self.add(chore);
+    fn end(&mut self, shard: ShardName) {
+        if self.known.remove(&shard) == Some(true) {
+            self.add(shard);
         }
     }
 }
@@ -49,52 +51,64 @@ impl Store {
     /// Runs for ever, and keeps each filter up with its log. A failure is reported by the actor, and the
     /// work comes up again.
     pub async fn run_filters(self) {
-        let (store, mut schedule, mut slices) = (&self, Schedule::default(), FuturesUnordered::new());
+        let (store, mut schedule, mut running) = (&self, Schedule::default(), FuturesUnordered::new());
         loop {
-            while slices.len() < FILTERS
-                && let Some(chore) = schedule.begin()
+            while running.len() < SHARDS_AT_ONCE
+                && let Some(shard) = schedule.begin()
             {
-                slices.push(async move {
-                    store.filter_slice(&chore).map(drop).await;
-                    chore
-                });
+                running.push(async move { (store.filter_shard(&shard).await, shard) });
             }
             tokio::select! {
-                chores = self.inner.actor.chores.filters.take() => chores.into_iter().for_each(|chore| schedule.add(chore)),
-                Some(chore) = slices.next() => schedule.end(chore),
+                shards = self.inner.actor.chores.filters.take() => shards.into_iter().for_each(|shard| schedule.add(shard)),
+                Some((_, shard)) = running.next() => schedule.end(shard),
             }
         }
     }
 
-    /// Has a filter judge the next slice of its log. Returns how far it has got, if it was behind.
+    /// Has the filters of a shard judge a slice each, as far as time allows. They share one read and one commit.
+    pub async fn filter_shard(&self, name: &ShardName) -> Result<()> {
+        let judge_all = move |view: View| {
+            let view = View { snapshot: Box::new(MemoizedSnapshot::new(view.snapshot)), ..view };
+            let (part, mut found) = (view.first(), Vec::new());
+            let log = &part.shard.state.log;
+            let behind = part.shard.live_subscriptions().filter(|each| each.is_filter_behind(log));
+            // Each kind has its own time, so that those that keep up do not wait for all that are catching up.
+            let (near, far): (Vec<_>, Vec<_>) =
+                behind.partition(|each| log.last - each.delivered <= FILTER_SLICE as u64);
+            for (kind, is_far) in [(near, false), (far, true)] {
+                // Any progress changes which one goes first, so that a slow one cannot starve the rest.
+                let progress: u64 = kind.iter().map(|each| each.delivered).fold(0, u64::wrapping_add);
+                let (first, start) = (xxh3_64(&progress.to_le_bytes()) as usize, Instant::now());
+                for subscription in kind.iter().cycle().skip(first % kind.len().max(1)).take(kind.len()) {
+                    // A pull may be running it. That may not have seen the latest events, so one that is near goes on.
+                    let lock = part.local.filters.try_lock(&subscription.name);
+                    if lock.is_some() || !is_far {
+                        found.push((judge(&view, subscription), lock));
+                    }
+                    if start.elapsed() > LONGEST_SCAN {
+                        break;
+                    }
+                }
+            }
+            Ok(found)
+        };
+        let found = self.read_view(&name.container, Scope::One(name.number), judge_all).await?;
+        // A filter that cannot read its stretch of the log must not stop the others.
+        let admit = async |(filtered, _lock): (Result<Option<Filtered>>, _)| self.admit(name, filtered?).await;
+        join_all(found.into_iter().map(admit)).await.into_iter().try_for_each(|outcome| outcome.map(drop))
+    }
+
+    /// Has one filter judge the next slice of its log. Returns how far it has got, if it was behind.
     pub async fn filter_slice(&self, Chore { shard, subscription }: &Chore) -> Result<Option<Sequence>> {
         let (_only, name) = (self.local(shard).await?.filters.lock(subscription).await, subscription.clone());
-        let judge = move |view: View| {
-            let part = view.first();
-            let behind = part
-                .shard
-                .live_subscriptions()
-                .find(|each| each.name == name && each.is_filter_behind(&part.shard.state.log));
-            let Some((subscription, filter)) = behind.and_then(|each| Some((each, each.options.filter.clone()?)))
-            else {
-                return Ok(None);
-            };
-            let (events, until) =
-                EventFilter::of(subscription).scan(&view, part, subscription.delivered, FILTER_SLICE)?;
-            let matches = events.iter().map(|event| Lease::new(event.sequence, 0, event.record_time)).collect();
-            Ok(Some(Filtered {
-                epoch: part.shard.epoch(),
-                subscription: subscription.id,
-                filter,
-                after: subscription.delivered,
-                until,
-                matches,
-            }))
+        let judge_one = move |view: View| {
+            view.first().shard.chosen_subscriptions(Some(&name)).next().map_or(Ok(None), |each| judge(&view, each))
         };
-        let Some(filtered) = self.read_view(&shard.container, Scope::One(shard.number), judge).await? else {
-            return Ok(None);
-        };
-        let until = filtered.until;
+        self.admit(shard, self.read_view(&shard.container, Scope::One(shard.number), judge_one).await?).await
+    }
+
+    async fn admit(&self, shard: &ShardName, filtered: Option<Filtered>) -> Result<Option<Sequence>> {
+        let Some(filtered @ Filtered { until, .. }) = filtered else { return Ok(None) };
         self.ask(shard.clone(), Request::Admit(filtered)).await.map(|_| Some(until))
     }
 
@@ -121,28 +135,38 @@ impl Store {
     }
 }
 
+/// Judges the next slice of the log in a view of one shard, if the subscription's filter is behind.
+fn judge(view: &View, subscription: &Subscription) -> Result<Option<Filtered>> {
+    let (part, after) = (view.first(), subscription.delivered);
+    let is_behind = subscription.is_filter_behind(&part.shard.state.log);
+    let Some(filter) = subscription.options.filter.clone().filter(|_| is_behind) else { return Ok(None) };
+    let (events, until) = EventFilter::of(subscription).scan(view, part, after, FILTER_SLICE)?;
+    let matches = events.iter().map(|event| Lease::new(event.sequence, 0, event.record_time)).collect();
+    Ok(Some(Filtered { epoch: part.shard.epoch(), subscription: subscription.id, filter, after, until, matches }))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn chore(container: &str, number: u8) -> Chore {
-        Chore { shard: Name::from(container.to_owned()).shard(number), subscription: "s".to_owned().into() }
+    fn shard(container: &str, number: u8) -> ShardName {
+        Name::from(container.to_owned()).shard(number)
     }
 
     #[test]
     fn containers_take_turns() {
         let mut schedule = Schedule::default();
-        (0..64).for_each(|number| schedule.add(chore("busy", number)));
-        schedule.add(chore("quiet", 0));
+        (0..64).for_each(|number| schedule.add(shard("busy", number)));
+        schedule.add(shard("quiet", 0));
         assert_eq!(
             [(); 3].map(|()| schedule.begin().unwrap()),
-            [chore("busy", 0), chore("quiet", 0), chore("busy", 1)]
+            [shard("busy", 0), shard("quiet", 0), shard("busy", 1)]
         );
     }
 
     #[test]
-    fn a_filter_that_is_asked_for_while_it_runs_goes_again_once_it_has_ended() {
-        let (mut schedule, only) = (Schedule::default(), chore("c", 0));
+    fn a_shard_that_is_asked_for_while_it_runs_goes_again_once_it_has_ended() {
+        let (mut schedule, only) = (Schedule::default(), shard("c", 0));
         schedule.add(only.clone());
         for is_asked_for in [true, false] {
             schedule.add(only.clone());
