@@ -138,7 +138,8 @@ impl Endpoint {
             _ => Cause::ServerError,
         };
         let asked = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
-        Err(Failure { cause, delay: asked.map_or(Duration::ZERO, |text| retry_after(text, SystemTime::now())) })
+        let delay = asked.map_or(Duration::ZERO, |text| retry_after(text, SystemTime::now()));
+        Err(Failure { cause, delay, is_outage: matches!(head.status.as_u16(), 429 | 502 | 503) })
     }
 }
 

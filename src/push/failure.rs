@@ -39,10 +39,13 @@ pub struct Failure {
     pub cause: Cause,
     /// The least time until the next attempt.
     pub delay: Duration,
+    /// Whether a post of any other event would be likely to fail too.
+    pub is_outage: bool,
 }
 
 impl From<Cause> for Failure {
     fn from(cause: Cause) -> Self {
-        Self { cause, delay: Duration::ZERO }
+        // One event can make a handler hang or crash.
+        Self { cause, delay: Duration::ZERO, is_outage: !matches!(cause, Cause::TimedOut | Cause::Broken) }
     }
 }

@@ -5,6 +5,7 @@
 //! acknowledges them or hands them back. So back-off, dead letters and the handover between nodes are
 //! the store's, and nothing here has to survive a crash. The [`guard`] says where a post may go.
 
+mod breaker;
 mod endpoint;
 mod failure;
 mod guard;

@@ -11,12 +11,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+use futures_util::{FutureExt, StreamExt, future::OptionFuture, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    breaker::Breaker,
     endpoint::{CONCURRENCY, Endpoint, Endpoints},
     failure::{Cause, Failure},
     guard::Guard,
@@ -124,7 +125,7 @@ impl Sender {
     pub async fn run(self, mut inbox: mpsc::UnboundedReceiver<u8>) {
         let (mut pulls, mut posts, mut records) =
             (FuturesUnordered::new(), FuturesUnordered::new(), FuturesUnordered::new());
-        let (mut shards, mut outcomes) = (Shards::default(), Vec::new());
+        let (mut shards, mut outcomes, mut breaker) = (Shards::default(), Vec::new(), Breaker::default());
         let (mut window, mut requested, mut is_open) = (LEAST_WINDOW, 0, true);
         let (mut memory, mut bytes) = (self.shared.memory.empty(Holder::Anyone, self.holder.clone()), 0);
         let mut grace = pin!(self.shared.stopping.cancelled().then(|()| tokio::time::sleep(GRACE)));
@@ -134,7 +135,9 @@ impl Sender {
             }
             // While outcomes wait for the store, more pulls would only compete with them for the budget.
             let mut room = window.saturating_sub(posts.len() + requested + outcomes.len().saturating_sub(window));
+            let pause = breaker.pause(self.monotonic());
             while room > 0
+                && pause.is_none()
                 && !self.shared.stopping.is_cancelled()
                 && let Some((shard, others)) = shards.take(self.shared.store.now())
             {
@@ -172,12 +175,14 @@ impl Sender {
                         bytes -= finished.bytes;
                         if let Some(outcome) = finished.outcome {
                             window = next_window(window, outcome.ok());
+                            breaker.observe(outcome.err(), self.monotonic());
                             outcomes.push((finished.id, outcome.err()));
                         }
                     }
                     memory.resize(bytes);
                 }
                 Some(()) = records.next() => {}
+                Some(()) = OptionFuture::from(pause.map(|pause| self.shared.store.clock().sleep(pause))) => {}
                 () = &mut grace, if !self.stopped.is_cancelled() => self.stopped.cancel(),
                 () = tokio::time::sleep(IDLE), if is_idle => inbox.close(),
             }
@@ -288,7 +293,7 @@ impl Sender {
         }
         let updates = groups.into_iter().map(|((_, _, failure), ids)| {
             let hand_back =
-                |Failure { cause, delay }| LeaseUpdate::HandBack { delay, reason: Some(cause.to_string().into()) };
+                |Failure { cause, delay, .. }| LeaseUpdate::HandBack { delay, reason: Some(cause.to_string().into()) };
             self.update(ids, failure.map_or(LeaseUpdate::Acknowledge, hand_back))
         });
         futures_util::future::join_all(updates).await;

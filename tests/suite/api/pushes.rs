@@ -122,6 +122,30 @@ async fn a_failure_backs_off_under_one_id_until_it_is_a_dead_letter_and_no_reply
 }
 
 #[tokio::test]
+async fn an_endpoint_that_is_down_uses_up_few_attempts_and_gets_the_rest_after_the_pause() {
+    let (node, worker, mut receiver) = pushing(Some(1)).await;
+    expire(&node, 0..100).await;
+    let mut failed_count = 0;
+    eventually("the pause", async || {
+        while !receiver.is_quiet() {
+            receiver.next().await.answer("503 Busy");
+            failed_count += 1;
+        }
+        let subscription = worker.describe().await;
+        let is_paused = subscription.delivered_count() == 0 && subscription.dead_letter_count() == failed_count;
+        (failed_count >= 8 && is_paused).then_some(())
+    })
+    .await;
+
+    node.advance(2000);
+    for _ in failed_count..100 {
+        receiver.next().await.accept();
+    }
+    drained(&worker).await;
+    assert!(failed_count < 16 && worker.describe().await.dead_letter_count() == failed_count, "{failed_count}");
+}
+
+#[tokio::test]
 async fn the_time_and_the_bytes_of_a_reply_are_bounded() {
     let (node, worker, mut receiver) = pushing(Some(1)).await;
     expire(&node, 0..1).await;
