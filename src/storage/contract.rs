@@ -140,12 +140,26 @@ pub enum Direction {
     Backwards,
 }
 
+/// An item that is about to be read.
+pub struct Wanted {
+    pub shard: ShardName,
+    pub key: ItemKey,
+    pub with_body: bool,
+}
+
+/// A range of one shard's secondary indexes.
+pub type EntryRange<'a> = (&'a Shard, Range<&'a [u8]>);
+
 /// An unchanging view. Its methods take a shard that came from the same view.
 pub trait Snapshot: Send {
     /// Whether each read is a round trip to a database, which also has to copy a body to keep it when its item ends.
     fn is_remote(&self) -> bool {
         false
     }
+
+    /// Lets remote storage fetch items along with its next read of a shard or of headers, or with its next lock. It
+    /// changes no answer.
+    fn read_ahead(&self, _wanted: Vec<Wanted>) {}
 
     /// The same view for other threads, if reading it needs no connection.
     fn share(&self) -> Option<Box<dyn Snapshot + Sync>> {
@@ -181,14 +195,8 @@ pub trait Snapshot: Send {
         key.clone()
     }
 
-    /// For each of some ranges of the secondary indexes, its first or last entries, in the order of `direction`.
-    fn entries(
-        &self,
-        shard: &Shard,
-        ranges: &[Range<&[u8]>],
-        direction: Direction,
-        limit: usize,
-    ) -> Result<Vec<Vec<Entry>>>;
+    /// The first or the last entries of each range, in the order of `direction`. It takes one round trip.
+    fn entries(&self, ranges: &[EntryRange], direction: Direction, limit: usize) -> Result<Vec<Vec<Entry>>>;
 
     /// One answer for each header: `None` if its body is damaged, which must not cost the others.
     fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>>;
@@ -254,9 +262,9 @@ pub trait Transaction: Snapshot {
     fn lock(&mut self, name: &ShardName, creating: bool) -> Result<Lock>;
 
     /// Locks those of the shards that exist and are free, without waiting, and says which ones it now holds.
-    /// `lock` then returns them at once. With each come the items that are about to be read.
-    fn lock_free(&mut self, wanted: &[(ShardName, Vec<ItemKey>)]) -> Result<Vec<bool>> {
-        wanted.iter().map(|(name, _)| Ok(matches!(self.lock(name, false)?, Lock::Held(_)))).collect()
+    /// `lock` then returns them at once.
+    fn lock_free(&mut self, names: &[ShardName]) -> Result<Vec<bool>> {
+        names.iter().map(|name| Ok(matches!(self.lock(name, false)?, Lock::Held(_)))).collect()
     }
 
     /// Applies all the changes atomically, and returns once they are durable. After an error of

@@ -15,5 +15,7 @@ mod suite;
 
 pub use self::{
     changes::{Changes, Effect, EntryChange, FeedChanges, ItemChange, LeaseChange},
-    contract::{Direction, EngineStatistics, Entry, Lane, Lock, Snapshot, Storage, Traits, Transaction},
+    contract::{
+        Direction, EngineStatistics, Entry, EntryRange, Lane, Lock, Snapshot, Storage, Traits, Transaction, Wanted,
+    },
 };

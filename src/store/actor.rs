@@ -119,6 +119,12 @@ impl Actor {
         let (mut works, is_gathered) = self.mailbox.take(lane, self.time.now(), most, leads);
         let is_leader = works.first().map(|first| leads && first.is_light())?;
         let mut transaction = begin();
+        if let (Ok(open), [only]) = (&transaction, &works[..])
+            && traits.shared
+            && only.is_light()
+        {
+            open.read_ahead(only.wanted().collect());
+        }
         if is_leader {
             transaction = transaction.and_then(|mut open| self.lead(&mut *open, &mut works, most).map(|()| open));
         }
@@ -171,11 +177,8 @@ impl Actor {
             return Ok(());
         }
         works.extend(others);
-        let items = |work: &Work| {
-            let operations = work.commands.iter().flat_map(|command| command.request.operations());
-            (work.name.clone(), operations.map(|operation| operation.key().clone()).collect())
-        };
-        let mut held = transaction.lock_free(&works.iter().map(items).collect::<Vec<_>>())?.into_iter();
+        transaction.read_ahead(works.iter().flat_map(Work::wanted).collect());
+        let mut held = transaction.lock_free(&Vec::from_iter(works.iter().map(|work| work.name.clone())))?.into_iter();
         let mut skipped: Vec<_> = works.extract_if(.., |_| held.next() == Some(false)).collect();
         skipped.iter_mut().for_each(|work| work.postponed = Some(Postponed::StepWasFull));
         if !skipped.is_empty() {

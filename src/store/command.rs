@@ -1,7 +1,10 @@
 //! What the handle can ask of the actor.
 
 use std::{
-    sync::{Arc, atomic::AtomicU8},
+    sync::{
+        Arc,
+        atomic::{AtomicU8, AtomicUsize},
+    },
     time::Duration,
 };
 
@@ -9,7 +12,7 @@ use tokio::sync::oneshot;
 
 use super::ticket::Ticket;
 use crate::model::{
-    AckId, Error, Filter, IndexDefinition, ItemKey, Lease, Name, NewContainer, Operation, Outcome, PartitionKey,
+    AckId, Error, Event, Filter, IndexDefinition, ItemKey, Lease, Name, NewContainer, Operation, Outcome, PartitionKey,
     RequestUnits, Result, Sequence, Settings, SettingsUpdate, Start, SubscriptionOptions, SubscriptionUpdate,
     Timestamp, Ttl,
 };
@@ -40,8 +43,8 @@ pub enum Request {
         subscription: Name,
         max_count: usize,
         lease: Duration,
-        /// What the reply holds already, from other shards.
-        reply_bytes: usize,
+        /// What the reply holds, from all the shards that are asked. A turn that is run again counts twice.
+        reply_bytes: Arc<AtomicUsize>,
         is_for_push: bool,
     },
     UpdateLeases {
@@ -161,7 +164,7 @@ pub enum Answer {
 }
 
 pub struct Leased {
-    pub leases: Vec<Lease>,
+    pub leases: Vec<(Lease, Event)>,
     pub shard: u8,
     pub epoch: u64,
     pub subscription: u64,
@@ -170,8 +173,6 @@ pub struct Leased {
     /// When to ask again, unless the shard signals first.
     pub ready_time: Timestamp,
     pub is_filter_behind: bool,
-    /// With those of earlier shards.
-    pub reply_bytes: usize,
     pub charge: RequestUnits,
 }
 

@@ -23,7 +23,7 @@ use parking_lot::{Condvar, Mutex};
 use super::{command::Command, linger::Linger, time::Time};
 use crate::{
     model::{Error, Operation, Result, ShardName, Timestamp},
-    storage::Lane,
+    storage::{Lane, Wanted},
 };
 
 /// A group of commands is not split below this, since each part costs a sync.
@@ -91,6 +91,15 @@ fn is_light(commands: &VecDeque<Command>) -> bool {
 impl Work {
     pub fn is_light(&self) -> bool {
         !self.goes_alone && is_light(&self.commands)
+    }
+
+    /// The items that its commands will read.
+    pub fn wanted(&self) -> impl Iterator<Item = Wanted> {
+        self.commands.iter().flat_map(|command| command.request.operations()).map(|operation| Wanted {
+            shard: self.name.clone(),
+            key: operation.key().clone(),
+            with_body: operation.may_read_body(),
+        })
     }
 
     /// Answers the commands up to the next change by an admin, which may create the container, and

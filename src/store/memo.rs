@@ -9,7 +9,7 @@ use crate::{
         Body, Event, FeedEntry, Header, Index, ItemKey, Lease, Name, Position, Result, Revision, Sequence, Shard,
         ShardName, Timestamp,
     },
-    storage::{Direction, Entry, Snapshot},
+    storage::{Direction, Entry, EntryRange, Snapshot},
 };
 
 /// It remembers no more answers of one kind once they take this much.
@@ -135,7 +135,7 @@ impl Snapshot for MemoizedSnapshot {
         first_shards(after: Option<&Name>, limit: usize) -> Result<Vec<Arc<Shard>>>;
         all_shards() -> Result<Vec<Arc<Shard>>>;
         scan(shard: &Shard, prefix: &[u8], after: Option<&ItemKey>, limit: usize) -> Result<Vec<Header>>;
-        entries(shard: &Shard, ranges: &[Range<&[u8]>], way: Direction, limit: usize) -> Result<Vec<Vec<Entry>>>;
+        entries(ranges: &[EntryRange], direction: Direction, limit: usize) -> Result<Vec<Vec<Entry>>>;
         bodies(shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>>;
         index(shard: &Shard, index: Index, from: Position, until: Timestamp, limit: usize) -> Result<Vec<Header>>;
         count(shard: &Shard, index: Index, from: Position, until: Timestamp) -> Result<u64>;

@@ -146,7 +146,7 @@ impl Feeder {
     /// `None` after the last.
     pub fn next(&mut self) -> Result<Option<Batch>> {
         let chunk = match self.rest.take() {
-            None => self.candidates.next(&self.view)?,
+            None => self.candidates.next(&self.view, self.reads_body)?,
             rest => rest,
         };
         let Some(Chunk { part, mut headers, mut bound }) = chunk else { return Ok(None) };

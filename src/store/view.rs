@@ -18,7 +18,7 @@ use crate::{
     model::{
         Cursor, Error, Header, ItemKey, Name, PartitionKey, Reason, RequestUnits, Result, Settings, Shard, Timestamp,
     },
-    storage::{Snapshot, Storage},
+    storage::{Snapshot, Storage, Wanted},
 };
 
 /// All that reads need.
@@ -38,6 +38,8 @@ pub enum Scope {
     One(u8),
     /// The one that holds this key, or the keys that start with it.
     Of(ItemKey),
+    /// The one that holds this item, which is about to be read.
+    Item(ItemKey),
 }
 
 /// Some shards of one container, in one snapshot.
@@ -89,8 +91,9 @@ impl Reader {
         let shards: SmallVec<[Arc<Shard>; 1]> = match scope {
             Scope::All | Scope::Shared(_) => snapshot.shards_of(name)?.into(),
             Scope::One(number) => snapshot.shard(&name.shard(*number))?.into_iter().collect(),
-            Scope::Of(key) => {
-                self.shard_of(&*snapshot, name, key)?.map_or_else(SmallVec::new, |shard| smallvec![shard])
+            Scope::Of(key) | Scope::Item(key) => {
+                let shard = self.shard_of(&*snapshot, name, key, matches!(scope, Scope::Item(_)))?;
+                shard.map_or_else(SmallVec::new, |shard| smallvec![shard])
             }
         };
         let floor =
@@ -107,9 +110,18 @@ impl Reader {
     }
 
     /// It first tries the shard that this node would expect, which is wrong if the container has been recreated.
-    fn shard_of(&self, snapshot: &dyn Snapshot, name: &Name, key: &ItemKey) -> Result<Option<Arc<Shard>>> {
+    fn shard_of(
+        &self,
+        snapshot: &dyn Snapshot,
+        name: &Name,
+        key: &ItemKey,
+        is_read: bool,
+    ) -> Result<Option<Arc<Shard>>> {
         let number = |shard: &Shard| shard.settings.schema.shard_of(key.as_bytes());
         let expected = self.locals.find(&name.shard(0)).map_or(0, |first| first.schema.shard_of(key.as_bytes()));
+        if is_read && snapshot.is_remote() {
+            snapshot.read_ahead(vec![Wanted { shard: name.shard(expected), key: key.clone(), with_body: true }]);
+        }
         match snapshot.shard(&name.shard(expected))? {
             Some(shard) if number(&shard) == expected => Ok(Some(shard)),
             _ => {
@@ -158,6 +170,18 @@ impl View {
     pub fn part_of(&self, key: &[u8]) -> Option<usize> {
         let number = self.settings().schema.shard_of(key);
         self.parts.binary_search_by_key(&number, |part| part.shard.name().number).ok()
+    }
+
+    /// Has remote storage fetch some items in one round trip. Each comes with the index of its part.
+    pub fn read_ahead<'a>(&self, items: impl Iterator<Item = (usize, &'a ItemKey)>, with_body: bool) {
+        if self.snapshot.is_remote() {
+            let wanted = items.map(|(part, key)| Wanted {
+                shard: self.parts[part].shard.name().clone(),
+                key: key.clone(),
+                with_body,
+            });
+            self.snapshot.read_ahead(wanted.collect());
+        }
     }
 
     /// The shards that can have keys with a prefix, and the others.

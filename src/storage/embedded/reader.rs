@@ -26,7 +26,7 @@ use crate::{
     },
     parallel,
     storage::{
-        Changes, Direction, Entry, Lock, Snapshot, Transaction,
+        Changes, Direction, Entry, EntryRange, Lock, Snapshot, Transaction,
         records::{EventRecord, FeedEntryRecord, HeaderRecord, LeaseRecord, decode},
     },
 };
@@ -250,14 +250,8 @@ impl Snapshot for Reader {
         })
     }
 
-    fn entries(
-        &self,
-        shard: &Shard,
-        ranges: &[Range<&[u8]>],
-        direction: Direction,
-        limit: usize,
-    ) -> Result<Vec<Vec<Entry>>> {
-        let read = |range: &Range<&[u8]>| {
+    fn entries(&self, ranges: &[EntryRange], direction: Direction, limit: usize) -> Result<Vec<Vec<Entry>>> {
+        let read = |(shard, range): &EntryRange| {
             self.bounded(limit, |view, limit, tombstones| {
                 entries::read(view, shard.id(), (range.clone(), direction), limit, tombstones)
             })

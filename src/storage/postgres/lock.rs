@@ -7,18 +7,18 @@
 //! A lock is a statement of its own, and the read follows in the same round trip. A statement that did both
 //! would see the subscriptions as they were before the last holder's commit.
 
-use std::{collections::HashMap, time::Instant};
+use std::time::Instant;
 
 use tokio_postgres::error::SqlState;
 
 use super::{
-    connection::{Failure, STATEMENT_TIMEOUT, statement},
+    connection::{Failure, statement},
     key,
     rows::{self, ShardRow},
     session::{Locked, Session, select_shards},
 };
 use crate::{
-    model::{ItemKey, Result, ShardName},
+    model::{Result, ShardName},
     storage::Lock,
 };
 
@@ -39,15 +39,19 @@ const LOCK: &str = concat!(
 
 const LOCK_FREE: &str = "SELECT shard FROM lapsedb.shards WHERE shard = ANY($1) FOR UPDATE SKIP LOCKED";
 
-/// What [`rows::header`] reads, and then the shard.
-const HEADERS: &str = "
-    SELECT found.* FROM unnest($1::text[], $2::bytea[]) AS wanted (owner, item), LATERAL (
-        SELECT coalesce(long_key, key), revision, write_ms, ttl, bytes, header, shard
-        FROM lapsedb.items WHERE shard = wanted.owner AND key = wanted.item LIMIT 1
-    ) AS found";
-
 impl Session {
     pub fn queue_for(&mut self, name: &ShardName, creating: bool) -> Result<Lock> {
+        let outcome = self.wait_for(name, creating);
+        self.forget_unlocked();
+        outcome
+    }
+
+    /// Another node may change the items of a shard that this session does not hold.
+    fn forget_unlocked(&self) {
+        self.ahead.borrow_mut().forget(|name| self.find_locked(name).is_none());
+    }
+
+    fn wait_for(&mut self, name: &ShardName, creating: bool) -> Result<Lock> {
         if let Some(locked) = self.find_locked(name) {
             return Ok(locked.stored.clone().map_or(Lock::Absent, Lock::Held));
         } else if self.has_given_up {
@@ -77,7 +81,7 @@ impl Session {
             // The lock's own statement has set it on one worker only.
             self.connection.defer(concat!("SET LOCAL lock_timeout = ", later_lock_timeout!()));
         }
-        self.locked.push(Locked { name: name.clone(), key, stored, headers: HashMap::new() });
+        self.locked.push(Locked { name: name.clone(), key, stored });
         self.queued_count += 1;
         Ok(outcome)
     }
@@ -90,53 +94,30 @@ impl Session {
             self.connection.flush()?;
         }
         let asked = Instant::now();
-        match &self.connection.pipeline(STATEMENT_TIMEOUT, &statements[usize::from(!creating)..])?[..] {
+        let statements = statements.into_iter().skip(usize::from(!creating)).collect();
+        match &self.ahead.borrow_mut().send_with(&self.connection, statements)?[..] {
             [.., locked, found] if !locked.is_empty() => Ok(self.shard_rows(found, asked)?.pop()),
             _ => Ok(None),
         }
     }
 
     /// One round trip, whatever the number of shards. One that is damaged is left to be queued for, and to fail alone.
-    pub fn take_free(&mut self, wanted: &[(ShardName, Vec<ItemKey>)]) -> Result<Vec<bool>, Failure> {
-        let (mut keys, mut unlocked, mut owners, mut items) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for (name, wanted) in wanted {
-            let held = self.find_locked(name);
-            let key = held.map_or_else(|| key::of(name), |locked| locked.key.clone());
-            unlocked.extend(held.is_none().then(|| key.clone()));
-            owners.extend(wanted.iter().map(|_| key.clone()));
-            items.extend(wanted.iter().map(rows::indexed_key));
-            keys.push(key);
-        }
-        let statements = [
-            statement!(LOCK_FREE, &unlocked),
-            statement!(select_shards!("shard = ANY($1)"), &unlocked),
-            statement!(HEADERS, owners, items),
-        ];
+    pub fn take_free(&mut self, names: &[ShardName]) -> Result<Vec<bool>, Failure> {
+        let unlocked: Vec<_> = names.iter().filter(|name| self.find_locked(name).is_none()).map(key::of).collect();
+        let statements =
+            vec![statement!(LOCK_FREE, &unlocked), statement!(select_shards!("shard = ANY($1)"), &unlocked)];
         let asked = Instant::now();
-        let answers = self.connection.pipeline(STATEMENT_TIMEOUT, &statements)?;
+        let answers = self.ahead.get_mut().send_with(&self.connection, statements)?;
         let taken: Vec<String> = answers[0].iter().map(rows::first).collect::<Result<_, _>>()?;
         for row in self.shard_rows(&answers[1], asked)?.into_iter().filter(|row| taken.contains(&row.key)) {
             let key = row.key.clone();
             if let Ok(Some(shard)) = row.decode() {
                 self.inner.contention.forget(shard.name());
                 let name = shard.name().clone();
-                self.locked.push(Locked { name, key, stored: Some(shard), headers: HashMap::new() });
+                self.locked.push(Locked { name, key, stored: Some(shard) });
             }
         }
-
-        let mut held = Vec::new();
-        for ((_, items), key) in wanted.iter().zip(&keys) {
-            let locked = self.locked.iter_mut().find(|locked| locked.key == *key);
-            held.push(
-                locked.map(|locked| locked.headers.extend(items.iter().map(|item| (item.clone(), None)))).is_some(),
-            );
-        }
-        for row in &answers[2] {
-            let (header, owner) = (rows::header(row)?, row.try_get::<_, &str>(6)?);
-            if let Some(locked) = self.locked.iter_mut().find(|locked| locked.key == owner) {
-                locked.headers.insert(header.key.clone(), Some(header));
-            }
-        }
-        Ok(held)
+        self.forget_unlocked();
+        Ok(names.iter().map(|name| self.find_locked(name).is_some()).collect())
     }
 }

@@ -23,6 +23,7 @@ mod liveness;
 mod lock;
 mod pools;
 mod read;
+mod read_ahead;
 mod rows;
 mod runtime;
 mod session;

@@ -11,9 +11,11 @@ use tokio_postgres::Row;
 
 use super::{
     citus,
-    connection::{LONG_STATEMENT_TIMEOUT, Parameters},
-    failure::unavailable,
-    key, rows,
+    connection::{LONG_STATEMENT_TIMEOUT, STATEMENT_TIMEOUT, Statement, statement},
+    failure::{Failure, unavailable},
+    key,
+    read_ahead::ReadAhead,
+    rows,
     session::{Session, select_shards},
 };
 use crate::{
@@ -22,7 +24,7 @@ use crate::{
         ShardName, Timestamp,
     },
     storage::{
-        Direction, Entry, Snapshot,
+        Direction, Entry, EntryRange, Snapshot, Wanted,
         records::{FeedEntryRecord, decode},
     },
 };
@@ -96,11 +98,24 @@ fn without_change_ids(found: Found) -> Vec<Arc<Shard>> {
     found.into_iter().map(|(shard, _)| shard).collect()
 }
 
+/// An answer for each question: the one that is `known`, or else from one `read` of all the others.
+fn read_unknown<Q, A>(
+    questions: &[Q],
+    known: impl Fn(&Q) -> Option<A>,
+    read: impl FnOnce(Vec<&Q>) -> Result<Vec<A>>,
+) -> Result<Vec<A>> {
+    let answers: Vec<_> = questions.iter().map(known).collect();
+    let unknown: Vec<_> =
+        questions.iter().zip(&answers).filter(|(_, known)| known.is_none()).map(|(each, _)| each).collect();
+    let mut rest = if unknown.is_empty() { Vec::new() } else { read(unknown)? }.into_iter();
+    Ok(answers.into_iter().filter_map(|known| known.or_else(|| rest.next())).collect())
+}
+
 impl Session {
-    fn shards(&self, sql: &str, parameters: Parameters) -> Result<Found> {
-        let asked = Instant::now();
-        let mut found = Found::new();
-        for row in self.shard_rows(&self.connection.query(sql, parameters, |row| Ok(row.clone()))?, asked)? {
+    fn shards(&self, statement: Statement) -> Result<Found> {
+        let (asked, mut found) = (Instant::now(), Found::new());
+        let answer = self.ahead.borrow_mut().send_with(&self.connection, vec![statement])?.concat();
+        for row in self.shard_rows(&answer, asked)? {
             let change_id = row.change_id;
             found.extend(row.decode()?.map(|shard| (shard, change_id)));
         }
@@ -111,6 +126,7 @@ impl Session {
     /// Repeats `read` on a new snapshot until no container shows only part of an admin's change.
     fn whole_containers(&self, read: impl Fn() -> Result<Found>) -> Result<Vec<Arc<Shard>>> {
         let start = Instant::now();
+        *self.ahead.borrow_mut() = ReadAhead::default();
         loop {
             let mut found = read()?;
             if self.is_aligned && self.connection.is_citus() && found.len() > 1 {
@@ -134,10 +150,14 @@ impl Snapshot for Session {
         true
     }
 
+    fn read_ahead(&self, wanted: Vec<Wanted>) {
+        self.ahead.borrow_mut().want(wanted);
+    }
+
     fn shard(&self, name: &ShardName) -> Result<Option<Arc<Shard>>> {
         let key = key::of(name);
         self.inner.lost_workers.check(&key)?;
-        Ok(self.shards(select_shards!(only "shard = $1"), &[&key])?.pop().map(|(shard, _)| shard))
+        Ok(self.shards(statement!(select_shards!(only "shard = $1"), key))?.pop().map(|(shard, _)| shard))
     }
 
     fn shards_of(&self, container: &Name) -> Result<Vec<Arc<Shard>>> {
@@ -146,17 +166,17 @@ impl Snapshot for Session {
                 select_shards!("shard = $1 UNION ALL "),
                 select_shards!("shard > $1 || '#' AND shard < $1 || '$'")
             );
-            return self.shards(sql, &[&&**container]).map(without_change_ids);
+            return self.shards(statement!(sql, &**container)).map(without_change_ids);
         }
         // By their keys, since Citus would ask every worker for a range.
         self.whole_containers(|| {
             self.inner.lost_workers.check(container)?;
-            let mut found = self.shards(select_shards!(only "shard = $1"), &[&&**container])?;
+            let mut found = self.shards(statement!(select_shards!(only "shard = $1"), &**container))?;
             let count = found.first().map_or(0, |(first, _)| first.settings.schema.shard_count);
             let others: Vec<String> = (1..count).map(|number| key::of(&container.shard(number))).collect();
             others.iter().try_for_each(|key| self.inner.lost_workers.check(key))?;
             if !others.is_empty() {
-                found.extend(self.shards(select_shards!(only "shard = ANY($1)"), &[&others])?);
+                found.extend(self.shards(statement!(select_shards!(only "shard = ANY($1)"), others))?);
             }
             Ok(found)
         })
@@ -165,23 +185,27 @@ impl Snapshot for Session {
     fn first_shards(&self, after: Option<&Name>, limit: usize) -> Result<Vec<Arc<Shard>>> {
         self.inner.lost_workers.outage().map_or(Ok(()), Err)?;
         let sql = select_shards!("shard > $1 AND strpos(shard, '#') = 0 ORDER BY shard LIMIT $2");
-        self.shards(sql, &[&after.map_or("", |name| name), &bound(limit)]).map(without_change_ids)
+        self.shards(statement!(sql, after.map_or("", |name| name), bound(limit))).map(without_change_ids)
     }
 
     fn all_shards(&self) -> Result<Vec<Arc<Shard>>> {
         self.inner.lost_workers.outage().map_or(Ok(()), Err)?;
-        self.whole_containers(|| self.shards(select_shards!("true"), &[]))
+        self.whole_containers(|| self.shards(Statement { sql: select_shards!("true"), parameters: Vec::new() }))
     }
 
     fn headers(&self, shard: &Shard, keys: &[ItemKey]) -> Result<Vec<Option<Header>>> {
-        let read_ahead = self.find_locked(shard.name()).map(|locked| &locked.headers);
-        if let Some(found) = read_ahead.and_then(|known| keys.iter().map(|key| known.get(key).cloned()).collect()) {
-            return Ok(found);
-        }
-        let indexed: Vec<_> = keys.iter().map(rows::indexed_key).collect();
-        let sql = for_each!("$2::bytea[]", select_headers!("key = wanted"));
-        let found = self.connection.query(sql, &[&self.key(shard), &indexed], rows::header)?;
-        Ok(rows::arrange(found.into_iter().map(|header| (header.key.clone(), header)), keys).collect())
+        let ahead = &mut *self.ahead.borrow_mut();
+        ahead.send_with(&self.connection, Vec::new())?;
+        read_unknown(
+            keys,
+            |key| ahead.header(shard.name(), key),
+            |keys| {
+                let indexed: Vec<_> = keys.iter().copied().map(rows::indexed_key).collect();
+                let sql = for_each!("$2::bytea[]", select_headers!("key = wanted"));
+                let found = self.connection.query(sql, &[&self.key(shard), &indexed], rows::header)?;
+                Ok(rows::arrange(found.into_iter().map(|header| (header.key.clone(), header)), keys).collect())
+            },
+        )
     }
 
     fn scan(&self, shard: &Shard, prefix: &[u8], after: Option<&ItemKey>, limit: usize) -> Result<Vec<Header>> {
@@ -197,13 +221,7 @@ impl Snapshot for Session {
         ItemKey::from_bytes(&rows::indexed_key(key))
     }
 
-    fn entries(
-        &self,
-        shard: &Shard,
-        ranges: &[Range<&[u8]>],
-        direction: Direction,
-        limit: usize,
-    ) -> Result<Vec<Vec<Entry>>> {
+    fn entries(&self, ranges: &[EntryRange], direction: Direction, limit: usize) -> Result<Vec<Vec<Entry>>> {
         // The clause on the shard is for Citus, and its collation keeps the planner from using the primary key.
         macro_rules! select {
             ($order:literal) => {
@@ -218,27 +236,37 @@ impl Snapshot for Session {
                 )
             };
         }
-        let mut all = vec![Vec::new(); ranges.len()];
         if ranges.is_empty() {
-            return Ok(all);
+            return Ok(Vec::new());
         }
         let sql = if direction == Direction::Forwards { select!("ASC") } else { select!("DESC") };
-        let (name, id) = (self.key(shard), shard.id().cast_signed());
-        let (starts, ends): (Vec<_>, Vec<_>) = ranges.iter().map(|range| (range.start, range.end)).unzip();
-        let placed = |row: &Row| Ok((rows::unsigned(row, 3)? as usize, rows::entry(row)?));
-        for (place, entry) in self.connection.query(sql, &[&name, &id, &starts, &ends, &bound(limit)], placed)? {
-            all[place - 1].push(entry);
+        let groups = || ranges.chunk_by(|(one, _), (next, _)| one.name() == next.name());
+        let statements = groups().map(|group| {
+            let (starts, ends): (Vec<_>, Vec<_>) = group.iter().map(|(_, range)| (range.start, range.end)).unzip();
+            statement!(sql, self.key(group[0].0), group[0].0.id().cast_signed(), starts, ends, bound(limit))
+        });
+        let (mut all, mut first) = (vec![Vec::new(); ranges.len()], 0);
+        for (group, answer) in groups().zip(self.connection.pipeline(STATEMENT_TIMEOUT, &Vec::from_iter(statements))?) {
+            let placed = |row: &Row| Ok::<_, Failure>((rows::unsigned(row, 3)? as usize, rows::entry(row)?));
+            for row in &answer {
+                let (place, entry) = placed(row)?;
+                all[first + place - 1].push(entry);
+            }
+            first += group.len();
         }
         Ok(all)
     }
 
     fn bodies(&self, shard: &Shard, headers: &[Header]) -> Result<Vec<Option<Body>>> {
-        let keys: Vec<_> = headers.iter().map(|header| rows::indexed_key(&header.key)).collect();
-        let sql =
-            for_each!("$2::bytea[]", "SELECT revision, body FROM lapsedb.items WHERE shard = $1 AND key = wanted");
-        let found = self.connection.query(sql, &[&self.key(shard), &keys], rows::numbered_body)?;
-        let bodies = rows::arrange(found, headers.iter().map(|header| &header.revision));
-        Ok(bodies.zip(headers).map(|(body, header)| body?.of_length(header.bytes)).collect())
+        let known = |header: &Header| self.ahead.borrow().body(shard.name(), header).map(Some);
+        let bodies = read_unknown(headers, known, |headers| {
+            let keys: Vec<_> = headers.iter().map(|header| rows::indexed_key(&header.key)).collect();
+            let sql =
+                for_each!("$2::bytea[]", "SELECT revision, body FROM lapsedb.items WHERE shard = $1 AND key = wanted");
+            let found = self.connection.query(sql, &[&self.key(shard), &keys], rows::numbered_body)?;
+            Ok(rows::arrange(found, headers.iter().map(|header| &header.revision)).collect())
+        })?;
+        Ok(bodies.into_iter().zip(headers).map(|(body, header)| body?.of_length(header.bytes)).collect())
     }
 
     fn index(

@@ -1,6 +1,6 @@
 //! A transaction on one connection. [`super::read`], [`super::lock`] and [`super::write`] give it its statements.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{cell::RefCell, sync::Arc, time::Instant};
 
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_postgres::Row;
@@ -10,10 +10,11 @@ use super::{
     contention::Contention,
     database::Database,
     key,
+    read_ahead::ReadAhead,
     rows::{self, ShardRow},
     workers::LostWorkers,
 };
-use crate::model::{Header, ItemKey, Shard, ShardName};
+use crate::model::{Shard, ShardName};
 
 /// What all sessions share.
 pub struct Inner {
@@ -25,6 +26,7 @@ pub struct Inner {
 pub struct Session {
     pub connection: Connection,
     pub locked: Vec<Locked>,
+    pub ahead: RefCell<ReadAhead>,
     /// How many of those it has queued for. Only an admin's change queues for more than one.
     pub queued_count: usize,
     /// A wait for a lock has failed, which has ended the transaction.
@@ -41,8 +43,6 @@ pub struct Locked {
     pub key: String,
     /// `None` if the session is creating it.
     pub stored: Option<Arc<Shard>>,
-    /// The items that were read along with the lock.
-    pub headers: HashMap<ItemKey, Option<Header>>,
 }
 
 /// Selects what [`rows::shard_row`] reads, and then the time. Citus asks all of its workers, unless the

@@ -28,6 +28,7 @@ impl Postgres {
         Ok(Box::new(Session {
             connection,
             locked: Vec::new(),
+            ahead: Default::default(),
             queued_count: 0,
             has_given_up: false,
             is_aligned: false,

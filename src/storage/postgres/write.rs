@@ -11,7 +11,7 @@ use super::{
     sql::{column, delete_each, insert, some},
 };
 use crate::{
-    model::{Body, Error, Event, Index, ItemKey, Result, Shard, ShardName, Subscription, Timestamp, Ttl},
+    model::{Body, Error, Event, Index, Result, Shard, ShardName, Subscription, Timestamp, Ttl},
     storage::{
         Changes, Effect, EntryChange, ItemChange, LeaseChange, Lock, Transaction,
         records::{SettingsRecord, StateRecord, SubscriptionRecord},
@@ -39,8 +39,8 @@ impl Transaction for Session {
         self.queue_for(name, creating)
     }
 
-    fn lock_free(&mut self, wanted: &[(ShardName, Vec<ItemKey>)]) -> Result<Vec<bool>> {
-        Ok(self.take_free(wanted)?)
+    fn lock_free(&mut self, names: &[ShardName]) -> Result<Vec<bool>> {
+        Ok(self.take_free(names)?)
     }
 
     fn commit(mut self: Box<Self>, changes: Vec<Changes>) -> Result<()> {

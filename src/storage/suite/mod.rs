@@ -8,7 +8,9 @@ use std::{sync::Arc, time::Duration};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use super::{Changes, Effect, ItemChange, Lane, LeaseChange, Lock, Storage, embedded::Embedded, postgres::Postgres};
+use super::{
+    Changes, Effect, ItemChange, Lane, LeaseChange, Lock, Storage, Wanted, embedded::Embedded, postgres::Postgres,
+};
 use crate::{
     clock::Clock,
     model::{
@@ -64,6 +66,7 @@ on_every_backend!(
     an_expiration_moves_its_item_into_the_log,
     restored_events_are_kept_until_removed,
     leases_are_found_by_sequence_and_by_return,
+    reading_ahead_changes_no_answer,
     a_deleted_container_leaves_nothing_and_takes_nothing_else,
 );
 
@@ -234,6 +237,45 @@ fn items_are_written_replaced_and_deleted(storage: &dyn Storage) {
     );
     assert_eq!(transaction.headers(&container, &[]).unwrap(), []);
     assert_eq!(transaction.bodies(&container, &[]).unwrap(), []);
+}
+
+fn reading_ahead_changes_no_answer(storage: &dyn Storage) {
+    let [one, other] = ["one", "other"].map(|name| create(storage, name));
+    let [small, bodiless, mut large, absent, unwanted] =
+        [("a", 1), ("b", 2), ("c", 3), ("d", 4), ("e", 5)].map(|(id, revision)| plain(id, revision));
+    (large.0.bytes, large.1) = (1 << 20, Body(vec![b'x'; 1 << 20].into()));
+    let stored = [small.clone(), bodiless.clone(), large.clone(), unwanted.clone()];
+    put(storage, &one, &stored);
+    let wanted = || {
+        let items = [(&small, true), (&bodiless, false), (&large, true), (&absent, true)];
+        let of = |shard: &Arc<Shard>| {
+            items.map(|((header, _), with_body)| Wanted {
+                shard: shard.name().clone(),
+                key: header.key.clone(),
+                with_body,
+            })
+        };
+        Vec::from_iter([&one, &other].into_iter().flat_map(of))
+    };
+    let keys = [&absent, &small, &bodiless, &large, &unwanted].map(|(header, _)| header.key.clone());
+
+    let snapshot = storage.snapshot().unwrap();
+    snapshot.read_ahead(wanted());
+    snapshot.shard(one.name()).unwrap();
+    let headers = stored.clone().map(|(header, _)| header);
+    assert!(snapshot.headers(&one, &keys).unwrap().into_iter().eq([None].into_iter().chain(headers.clone().map(Some))));
+    assert!(snapshot.bodies(&one, &headers).unwrap() == stored.map(|(_, body)| Some(body)));
+    assert_eq!(snapshot.headers(&other, &keys).unwrap(), vec![None; 5]);
+
+    // What a transaction reads of a shard before it has the lock can change.
+    if storage.traits().shared {
+        let mut transaction = storage.begin(Lane::Fast).unwrap();
+        transaction.read_ahead(wanted());
+        transaction.lock(one.name(), false).unwrap();
+        put(storage, &other, std::slice::from_ref(&absent));
+        transaction.lock(other.name(), false).unwrap();
+        assert_eq!(transaction.headers(&other, &keys[..1]).unwrap(), [Some(absent.0.clone())]);
+    }
 }
 
 fn scans_resume_and_keep_partitions_together(storage: &dyn Storage) {

@@ -59,9 +59,8 @@ impl MergedEntries {
     pub fn next(&mut self, view: &View, limit: usize) -> Result<(Vec<Located>, Option<Vec<u8>>)> {
         let (mut found, mut read_count) = (Vec::new(), 0);
         while found.len() < limit && read_count < MOST_READS {
-            let unread = &self.ranges[self.begun_count..];
-            let numbers = if let Some(first) = unread.first() {
-                let count = unread.iter().take(MOST_READS).take_while(|range| range.part == first.part).count();
+            let count = MOST_READS.min(self.ranges.len() - self.begun_count);
+            let numbers = if count > 0 {
                 self.begun_count += count;
                 self.begun_count - count..self.begun_count
             } else if let Some(item) = self.take_waiting() {
@@ -92,7 +91,7 @@ impl MergedEntries {
         is_next.then(|| self.waiting.pop())?.map(|Reverse((_, item))| item)
     }
 
-    /// Reads on in some ranges of one shard. If there is no other range to merge with, their items need not wait, and it
+    /// Reads on in some ranges. If there is no other range to merge with, their items need not wait, and it
     /// returns them.
     fn read(&mut self, view: &View, numbers: Range<usize>, wanted: usize) -> Result<Option<Vec<Located>>> {
         let spread = if numbers.len() == 1 && self.begun_count == self.ranges.len() {
@@ -101,13 +100,12 @@ impl MergedEntries {
             self.spread
         };
         let share = (wanted / spread).max(if spread > MANY_RANGES { 2 } else { SHORTEST_READ });
-        let (snapshot, ranges) = (&*view.snapshot, &mut self.ranges[numbers.clone()]);
-        let part = ranges[0].part;
-        let stretches = OrderedEntries::next_of_each(ranges, snapshot, &view.parts[part].shard, share)?;
+        let stretches = OrderedEntries::next_of_each(&mut self.ranges[numbers.clone()], view, share)?;
         let mut next = (spread == 1).then(Vec::new);
         for (number, (entries, bound)) in numbers.zip(stretches) {
             self.bounds.extend(bound.map(|bound| (bound, number)));
-            let placed = |entry: Entry| Reverse((self.ranges[number].position_of(snapshot, &entry), (part, entry.key)));
+            let (range, part) = (&self.ranges[number], self.ranges[number].part);
+            let placed = |entry: Entry| Reverse((range.position_of(&*view.snapshot, &entry), (part, entry.key)));
             match &mut next {
                 Some(next) => next.extend(entries.into_iter().map(|entry| (part, entry.key))),
                 None => self.waiting.extend(entries.into_iter().map(placed)),

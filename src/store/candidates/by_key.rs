@@ -13,9 +13,17 @@ use crate::{
     store::view::View,
 };
 
+/// Remote storage is asked about this many times more shards at once, each time that the last have not filled the page.
+const READ_AHEAD_GROWTH: usize = 8;
+/// But about no more than this many lists.
+const MOST_LISTS_AHEAD: usize = 256;
+
 pub struct ByKey {
     /// In order.
     work: VecDeque<Work>,
+    /// How many at the front of that have been read ahead, and how many will be next time.
+    ahead_count: usize,
+    next_ahead_count: usize,
 }
 
 enum Work {
@@ -80,11 +88,14 @@ impl ByKey {
                 })),
             }
         }
-        Ok(Self { work })
+        Ok(Self { work, ahead_count: 1, next_ahead_count: READ_AHEAD_GROWTH })
     }
 
     /// Up to about `limit` items of one shard, or `None` after the last.
-    pub fn next(&mut self, view: &View, limit: usize) -> Result<Option<(usize, Vec<Header>)>> {
+    pub fn next(&mut self, view: &View, limit: usize, reads_body: bool) -> Result<Option<(usize, Vec<Header>)>> {
+        if self.ahead_count == 0 && view.snapshot.is_remote() {
+            self.read_ahead(view, limit, reads_body)?;
+        }
         let (part, headers, has_ended) = match self.work.front_mut() {
             None => return Ok(None),
             Some(Work::Scan { part, prefix, after }) => {
@@ -97,6 +108,7 @@ impl ByKey {
                 let headers = if keys.is_empty() {
                     Vec::new()
                 } else {
+                    view.read_ahead(keys.iter().map(|key| (*part, key)), reads_body);
                     view.snapshot.headers(&view.parts[*part].shard, &keys)?
                 };
                 (*part, headers.into_iter().flatten().collect(), lists.is_empty())
@@ -104,19 +116,46 @@ impl ByKey {
         };
         if has_ended {
             self.work.pop_front();
+            self.ahead_count = self.ahead_count.saturating_sub(1);
         }
         Ok(Some((part, headers)))
     }
+
+    /// Reads the first keys of the next few shards, and then their items, so that a shard takes no round trip of its own.
+    fn read_ahead(&mut self, view: &View, limit: usize, reads_body: bool) -> Result<()> {
+        let mut all = Vec::new();
+        for work in self.work.iter_mut().take(self.next_ahead_count) {
+            match work {
+                Work::Merge { part, lists } if all.len() + lists.len() <= MOST_LISTS_AHEAD => {
+                    all.extend(lists.iter_mut().map(|list| (*part, list)));
+                    self.ahead_count += 1;
+                }
+                _ => break,
+            }
+        }
+        self.next_ahead_count = self.next_ahead_count.saturating_mul(READ_AHEAD_GROWTH);
+        let share = SHORTEST_READ.max(limit / all.len().div_ceil(2).max(1));
+        fill(view, all.iter_mut().map(|(part, list)| (*part, &mut **list)), share)?;
+        let keys = all.iter().flat_map(|(part, list)| list.keys.iter().map(|(_, key)| (*part, key)));
+        view.read_ahead(keys.take(limit), reads_body);
+        Ok(())
+    }
+}
+
+/// Reads on in those of the lists that are used up. Each comes with the index of its part in the view.
+fn fill<'a>(view: &View, lists: impl Iterator<Item = (usize, &'a mut List)>, share: usize) -> Result<()> {
+    let used_up = lists.filter(|(_, list)| list.keys.is_empty() && !list.unread.is_empty());
+    let (queues, ranges): (Vec<_>, _) = used_up.map(|(part, List { keys, unread })| (keys, (part, unread))).unzip();
+    for (keys, found) in queues.into_iter().zip(take_first(view, ranges, share)?) {
+        keys.extend(found.into_iter().map(|entry| (view.snapshot.rank(&entry.key), entry.key)));
+    }
+    Ok(())
 }
 
 /// Takes the least keys off the lists, and drops those that have ended.
 fn merge(view: &View, part: usize, lists: &mut Vec<List>, limit: usize) -> Result<Vec<ItemKey>> {
     let share = SHORTEST_READ.max(limit / lists.len().div_ceil(2).max(1));
-    let used_up = lists.iter_mut().filter(|list| list.keys.is_empty() && !list.unread.is_empty());
-    let (queues, ranges): (Vec<_>, _) = used_up.map(|List { keys, unread }| (keys, unread)).unzip();
-    for (keys, found) in queues.into_iter().zip(take_first(&*view.snapshot, &view.parts[part].shard, ranges, share)?) {
-        keys.extend(found.into_iter().map(|entry| (view.snapshot.rank(&entry.key), entry.key)));
-    }
+    fill(view, lists.iter_mut().map(|list| (part, list)), share)?;
     // Past the last key that a list has read, it may have others that come first.
     let reach = |list: &List| {
         list.keys.get(share - 1).or(list.keys.back().filter(|_| !list.unread.is_empty())).map(|last| last.0.clone())

@@ -80,13 +80,13 @@ impl ByPosition {
         Self { is_sorted, streams, queue, may_repeat, seen: HashSet::default(), ready: Vec::new() }
     }
 
-    pub fn next(&mut self, view: &View, limit: usize) -> Result<Option<Chunk>> {
+    pub fn next(&mut self, view: &View, limit: usize, reads_body: bool) -> Result<Option<Chunk>> {
         if self.ready.is_empty()
             && let Some((_, number)) = self.queue.pop_first()
         {
             // Half of the expiry indexes may well be empty.
             let share = if self.is_sorted { SHORTEST_READ.max(limit / self.streams.len().div_ceil(2)) } else { limit };
-            let bound = self.read(view, number, share)?;
+            let bound = self.read(view, number, share, reads_body)?;
             self.queue.extend(bound.map(|bound| (bound, number)));
         }
         let bound =
@@ -99,7 +99,7 @@ impl ByPosition {
     }
 
     /// Returns the stream's new bound, unless it has ended.
-    fn read(&mut self, view: &View, number: usize, limit: usize) -> Result<Option<Vec<u8>>> {
+    fn read(&mut self, view: &View, number: usize, limit: usize, reads_body: bool) -> Result<Option<Vec<u8>>> {
         let (mut keys, bound): (Vec<Located>, _) = match &mut self.streams[number] {
             Stream::Deadlines(stream) => {
                 let (headers, deadline) = stream.next(view, limit)?;
@@ -132,6 +132,7 @@ impl ByPosition {
             keys.retain(|(_, key)| self.seen.insert(key.clone()));
         }
         keys.sort_by_key(|(part, _)| *part);
+        view.read_ahead(keys.iter().map(|(part, key)| (*part, key)), reads_body);
         for group in keys.chunk_by(|one, other| one.0 == other.0) {
             let (part, keys): (_, Vec<ItemKey>) = (group[0].0, group.iter().map(|(_, key)| key.clone()).collect());
             let headers: Vec<Header> =

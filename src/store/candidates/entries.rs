@@ -6,25 +6,22 @@
 use std::ops::Range;
 
 use crate::{
-    model::{Result, Shard, prefixed},
+    model::{Result, prefixed},
     query::{IndexOrder, entry},
     storage::{Direction, Entry, Snapshot},
+    store::view::View,
 };
 
 /// The least that each of many ranges or streams reads at once.
 pub const SHORTEST_READ: usize = 8;
 
 /// Reads the first entries of each range, and takes them off it. A range is empty once a read has come up short.
-pub fn take_first(
-    snapshot: &dyn Snapshot,
-    shard: &Shard,
-    ranges: Vec<&mut Range<Vec<u8>>>,
-    limit: usize,
-) -> Result<Vec<Vec<Entry>>> {
-    let all = read(snapshot, shard, ranges.iter().map(|range| &**range), Direction::Forwards, limit)?;
-    for (range, found) in ranges.into_iter().zip(&all) {
+/// Each comes with the index of its part in the view.
+pub fn take_first(view: &View, ranges: Vec<(usize, &mut Range<Vec<u8>>)>, limit: usize) -> Result<Vec<Vec<Entry>>> {
+    let all = read(view, ranges.iter().map(|(part, range)| (*part, &**range)), Direction::Forwards, limit)?;
+    for ((_, range), found) in ranges.into_iter().zip(&all) {
         match found.get(limit - 1) {
-            Some(last) => range.start = [&last.value, snapshot.rank(&last.key).as_bytes(), &[0]].concat(),
+            Some(last) => range.start = [&last.value, view.snapshot.rank(&last.key).as_bytes(), &[0]].concat(),
             None => *range = Range::default(),
         }
     }
@@ -33,16 +30,16 @@ pub fn take_first(
 
 /// It does not ask storage for the ranges that are empty.
 fn read<'a>(
-    snapshot: &dyn Snapshot,
-    shard: &Shard,
-    ranges: impl Iterator<Item = &'a Range<Vec<u8>>> + Clone,
+    view: &View,
+    ranges: impl Iterator<Item = (usize, &'a Range<Vec<u8>>)> + Clone,
     direction: Direction,
     limit: usize,
 ) -> Result<Vec<Vec<Entry>>> {
+    let wanted = ranges.clone().filter(|(_, range)| !range.is_empty());
     let wanted: Vec<_> =
-        ranges.clone().filter(|range| !range.is_empty()).map(|range| &range.start[..]..&range.end[..]).collect();
-    let mut found = snapshot.entries(shard, &wanted, direction, limit)?.into_iter();
-    Ok(ranges.map(|range| if range.is_empty() { Vec::new() } else { found.next().unwrap_or_default() }).collect())
+        wanted.map(|(part, range)| (&*view.parts[part].shard, &range.start[..]..&range.end[..])).collect();
+    let mut found = view.snapshot.entries(&wanted, direction, limit)?.into_iter();
+    Ok(ranges.map(|(_, range)| if range.is_empty() { Vec::new() } else { found.next().unwrap_or_default() }).collect())
 }
 
 /// Some entries, and a position before which no later one has a row. That is `None` if there are no more.
@@ -78,19 +75,15 @@ impl OrderedEntries {
         Self { part, order, skipped_bytes, forwards, backwards }
     }
 
-    /// The next stretch of each of some ranges of one shard.
-    pub fn next_of_each(
-        all: &mut [Self],
-        snapshot: &dyn Snapshot,
-        shard: &Shard,
-        limit: usize,
-    ) -> Result<Vec<Stretch>> {
-        let later = take_first(snapshot, shard, all.iter_mut().map(|each| &mut each.forwards).collect(), limit)?;
+    /// The next stretch of each of some ranges.
+    pub fn next_of_each(all: &mut [Self], view: &View, limit: usize) -> Result<Vec<Stretch>> {
+        let later = take_first(view, all.iter_mut().map(|each| (each.part, &mut each.forwards)).collect(), limit)?;
         let nothing = Range::default();
+        let ranges = all.iter().zip(&later);
         let ranges =
-            all.iter().zip(&later).map(|(each, found)| if found.len() < limit { &each.backwards } else { &nothing });
-        let earlier = read(snapshot, shard, ranges, Direction::Backwards, limit)?;
-        let join = |((each, later), earlier): ((&mut Self, _), _)| each.join(snapshot, later, earlier, limit);
+            ranges.map(|(each, found)| (each.part, if found.len() < limit { &each.backwards } else { &nothing }));
+        let earlier = read(view, ranges, Direction::Backwards, limit)?;
+        let join = |((each, later), earlier): ((&mut Self, _), _)| each.join(&*view.snapshot, later, earlier, limit);
         Ok(all.iter_mut().zip(later).zip(earlier).map(join).collect())
     }
 

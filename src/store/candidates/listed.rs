@@ -55,8 +55,7 @@ impl KeyList {
             if let Access::Index(index) = access {
                 for mut range in index.ranges.iter().cloned().chain([prefixed(entry::damaged_value(index.id))]) {
                     while !list.is_abandoned() && !range.is_empty() {
-                        let found =
-                            take_first(&*view.snapshot, &view.parts[part].shard, vec![&mut range], GATHERED_CHUNK)?;
+                        let found = take_first(view, vec![(part, &mut range)], GATHERED_CHUNK)?;
                         found.iter().flatten().for_each(|entry| push(&mut list, &entry.key));
                     }
                 }
@@ -114,7 +113,7 @@ impl Listed {
     }
 
     /// Up to `limit` items of one shard, or `None` after the last.
-    pub fn next(&mut self, view: &View, limit: usize) -> Result<Option<(usize, Vec<Header>)>> {
+    pub fn next(&mut self, view: &View, limit: usize, reads_body: bool) -> Result<Option<(usize, Vec<Header>)>> {
         let Some((shard, part)) = self.reader.peek().map(|(place, key)| (place[0], view.part_of(key))) else {
             return Ok(None);
         };
@@ -128,6 +127,7 @@ impl Listed {
         }
         self.last_key = keys.last().cloned();
         let Some(part) = part else { return Ok(Some((0, Vec::new()))) };
+        view.read_ahead(keys.iter().map(|key| (part, key)), reads_body);
         Ok(Some((part, view.snapshot.headers(&view.parts[part].shard, &keys)?.into_iter().flatten().collect())))
     }
 }

@@ -129,7 +129,7 @@ impl Candidates {
     }
 
     /// Live items only, and `None` after the last. Chunks start at what one page needs, and grow.
-    pub fn next(&mut self, view: &View) -> Result<Option<Chunk>> {
+    pub fn next(&mut self, view: &View, reads_body: bool) -> Result<Option<Chunk>> {
         let wanted = match self.scanned {
             // A sort is often only a few rows short of its page after the first.
             1.. if self.are_sorted() => self.scanned.abs_diff(self.first_chunk).max(self.first_chunk.div_ceil(8)),
@@ -138,9 +138,9 @@ impl Candidates {
         let (limit, unsorted) =
             (wanted.min(self.longest_chunk), |(part, headers)| Chunk { part, headers, bound: None });
         let found = match &mut self.source {
-            Source::ByKey(source) => source.next(view, limit)?.map(unsorted),
-            Source::Listed(source) => source.next(view, limit)?.map(unsorted),
-            Source::ByPosition(source) => source.next(view, limit)?,
+            Source::ByKey(source) => source.next(view, limit, reads_body)?.map(unsorted),
+            Source::Listed(source) => source.next(view, limit, reads_body)?.map(unsorted),
+            Source::ByPosition(source) => source.next(view, limit, reads_body)?,
         };
         Ok(found.map(|mut chunk| {
             self.scanned += chunk.headers.len().max(1);

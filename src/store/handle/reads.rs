@@ -31,7 +31,7 @@ pub struct Found {
 
 impl Store {
     pub async fn get(&self, name: &Name, address: &Address) -> Result<(Item, RequestUnits)> {
-        let scope = Scope::Of(address.key().clone());
+        let scope = Scope::Item(address.key().clone());
         // Most gets are of a small, live item in a cache, and take less time than handing them to a thread.
         if let Some(view) = self.inner.reader.cached_view(name, &scope)? {
             match get(&view, address, &self.ticket) {
@@ -96,6 +96,7 @@ fn get_many(view: &View, addresses: &[Address], ticket: &Ticket) -> Result<Optio
     let keys =
         addresses.iter().map(|address| (usize::from(schema.shard_of(address.key().as_bytes())), address.key().clone()));
     let (numbers, keys): (Vec<usize>, Vec<ItemKey>) = keys.unzip();
+    view.read_ahead(numbers.iter().copied().zip(&keys), true);
     let headers = by_shard(view, &numbers, &keys, |part, keys| view.snapshot.headers(&part.shard, keys))?;
     let is_in_doubt = |(number, header): (&usize, &Option<Header>)| {
         header.as_ref().is_some_and(|header| view.parts[*number].needs_barrier_for(header))

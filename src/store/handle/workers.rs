@@ -1,9 +1,12 @@
 //! The handle's methods for the workers of a subscription.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     pin::pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -11,7 +14,7 @@ use futures_util::future::join_all;
 
 use super::store::{Store, wrong_answer};
 use crate::{
-    model::{AckId, Event, Expiration, Name, RequestUnits, Result, Sequence, SubscriptionOptions, Timestamp},
+    model::{AckId, Expiration, Name, RequestUnits, Result, SubscriptionOptions, Timestamp},
     store::{
         chores::Chore,
         command::{Answer, LeaseUpdate, Leased, Request},
@@ -51,10 +54,22 @@ pub struct Delivery {
 /// What a pull knows of its subscription's shards.
 struct Round {
     leased: Vec<Leased>,
-    /// By shard, when it may have something, and how many it has dropped.
-    known: BTreeMap<u8, (Timestamp, u64)>,
+    known: BTreeMap<u8, Known>,
+    has_filter: bool,
     signals: Signals,
 }
+
+/// What it knows of one.
+#[derive(Clone, Copy)]
+struct Known {
+    /// When it may have something.
+    ready_time: Timestamp,
+    /// How many it can have then, at most.
+    most_count: usize,
+    dropped_count: u64,
+}
+
+const UNKNOWN: Known = Known { ready_time: Timestamp(0), most_count: usize::MAX, dropped_count: 0 };
 
 impl Store {
     pub async fn pull(&self, name: &Name, request: PullRequest) -> Result<Pulled> {
@@ -65,8 +80,10 @@ impl Store {
             _ => Scope::All,
         };
         self.read_view(name, scope, move |view| {
-            let (options, dropped_count) =
-                (leased.first().map(|first| first.options.clone()), known.values().map(|known| known.1).sum());
+            let (options, dropped_count) = (
+                leased.first().map(|first| first.options.clone()),
+                known.values().map(|known| known.dropped_count).sum(),
+            );
             let mut pulled = Pulled {
                 deliveries: Vec::new(),
                 options,
@@ -77,7 +94,7 @@ impl Store {
             if leased.is_empty() && view.first().spend(RequestUnits::LOOKUP).is_ok() {
                 pulled.charge = RequestUnits::LOOKUP;
             }
-            for each in &leased {
+            for each in leased {
                 // If the container has been recreated, no shard has that epoch.
                 if let Some(part) = view.parts.iter().find(|part| part.shard.settings.epochs.present() == each.epoch) {
                     pulled.deliveries.extend(deliveries(&view, part, each)?);
@@ -90,23 +107,26 @@ impl Store {
 
     async fn wait_for_leases(&self, name: &Name, request: &PullRequest) -> Result<Round> {
         let mut patience = pin!(self.clock().sleep(request.wait));
-        let mut first_in_queue = None;
+        let (mut first_in_queue, mut awaits_filter) = (None, false);
         loop {
             let local = self.local(&name.shard(request.shard.unwrap_or(0))).await?;
-            let mut round = if request.shard.is_some() || local.schema.shard_count == 1 {
-                let known = [(request.shard.unwrap_or(0), (Timestamp(0), 0))].into();
-                Round { leased: Vec::new(), known, signals: Signals::of(&local) }
+            let mut round = if (request.shard.is_some() || local.schema.shard_count == 1) && !awaits_filter {
+                let known = [(request.shard.unwrap_or(0), UNKNOWN)].into();
+                Round { leased: Vec::new(), known, has_filter: false, signals: Signals::of(&local) }
             } else {
-                let subscription = request.subscription.clone();
-                self.read_view(name, Scope::Shared(None), move |view| survey(&view, &subscription)).await?
+                let (subscription, scope) =
+                    (request.subscription.clone(), request.shard.map_or(Scope::Shared(None), Scope::One));
+                self.read_view(name, scope, move |view| survey(&view, &subscription, awaits_filter)).await?
             };
             self.lease(name, request, &mut round).await?;
             if !round.leased.is_empty() || request.wait.is_zero() {
                 return Ok(round);
             }
+            // Every expiry wakes it. From now on it leaves the filter to the background, and takes a turn only for a match.
+            awaits_filter = round.has_filter;
             // Room may have been granted for an event that another worker then took.
             self.ticket.release_reply();
-            let ready_time = round.known.values().map(|known| known.0).fold(Timestamp::MAX, Timestamp::min);
+            let ready_time = round.known.values().map(|known| known.ready_time).fold(Timestamp::MAX, Timestamp::min);
             let ready = self.clock().sleep(self.inner.reader.time.until(ready_time).min(request.wait * 2));
             let woken = async {
                 if first_in_queue.is_none() {
@@ -127,29 +147,39 @@ impl Store {
         }
     }
 
-    /// Asks the shards that are ready, one after another, until the reply is full.
+    /// Asks the shards that are ready, until the reply is full. Those whose expirations all fit are asked together, so
+    /// that they can share a commit.
     async fn lease(&self, name: &Name, request: &PullRequest, round: &mut Round) -> Result<()> {
         let now = self.now();
-        let mut ready: Vec<u8> =
-            round.known.iter().filter(|(_, known)| known.0 <= now).map(|(number, _)| *number).collect();
-        let first = self.inner.rotation.fetch_add(1, Relaxed) % ready.len().max(1);
-        ready.rotate_left(first);
+        let ready = round.known.iter().filter(|(_, known)| known.ready_time <= now);
+        let mut ready: VecDeque<_> = ready.map(|(number, known)| (*number, known.most_count)).collect();
+        ready.rotate_left(self.inner.rotation.fetch_add(1, Relaxed) % ready.len().max(1));
 
-        let (mut max_count, mut reply_bytes, mut refusal) = (request.max_count, 0, None);
-        for number in ready {
-            let chore = Chore { shard: name.shard(number), subscription: request.subscription.clone() };
-            match self.lease_from(chore, request, max_count, reply_bytes).await {
+        let (mut room, reply_bytes, mut refusal) = (request.max_count, Arc::new(AtomicUsize::new(0)), None);
+        while room > 0 && !ready.is_empty() {
+            let (mut asked, mut unasked_room) = (Vec::new(), room);
+            while unasked_room > 0
+                && let Some((number, most_count)) = ready.pop_front()
+            {
+                let (shard, count) = (name.shard(number), most_count.clamp(1, unasked_room));
+                asked.push(self.lease_from(
+                    Chore { shard, subscription: request.subscription.clone() },
+                    request,
+                    count,
+                    &reply_bytes,
+                ));
+                unasked_room -= count;
+            }
+            for outcome in join_all(asked).await {
                 // Another shard may have the budget that this one lacks.
-                Err(error) => refusal = refusal.or(Some(error)),
-                Ok(leased) => {
-                    round.known.insert(number, (leased.ready_time, leased.dropped_count));
-                    (max_count, reply_bytes) = (max_count - leased.leases.len(), leased.reply_bytes);
-                    // If the shard has more, the reply has no room for it.
-                    let is_full = max_count == 0 || (leased.ready_time == Timestamp(0) && reply_bytes > 0);
-                    round.leased.extend((!leased.leases.is_empty()).then_some(leased));
-                    if is_full {
-                        break;
-                    }
+                let Ok(leased) = outcome.map_err(|error| _ = refusal.get_or_insert(error)) else { continue };
+                let Leased { shard, ready_time, dropped_count, .. } = leased;
+                round.known.insert(shard, Known { ready_time, dropped_count, ..UNKNOWN });
+                (room, round.has_filter) = (room - leased.leases.len(), leased.options.filter.is_some());
+                round.leased.extend((!leased.leases.is_empty()).then_some(leased));
+                // If the shard has more, the reply is likely to have no room for it.
+                if ready_time == Timestamp(0) && reply_bytes.load(Relaxed) > 0 {
+                    ready.clear();
                 }
             }
         }
@@ -161,13 +191,13 @@ impl Store {
         chore: Chore,
         request: &PullRequest,
         max_count: usize,
-        reply_bytes: usize,
+        reply_bytes: &Arc<AtomicUsize>,
     ) -> Result<Leased> {
         let PullRequest { lease, is_for_push, .. } = *request;
-        let mut slices = 0..if reply_bytes == 0 { FILTER_SLICES } else { 0 };
+        let mut slices = 0..if reply_bytes.load(Relaxed) == 0 { FILTER_SLICES } else { 0 };
         loop {
-            let request =
-                Request::Pull { subscription: chore.subscription.clone(), max_count, lease, reply_bytes, is_for_push };
+            let (subscription, reply_bytes) = (chore.subscription.clone(), reply_bytes.clone());
+            let request = Request::Pull { subscription, max_count, lease, reply_bytes, is_for_push };
             let Answer::Leased(leased) = self.ask(chore.shard.clone(), request).await? else {
                 return Err(wrong_answer());
             };
@@ -224,34 +254,37 @@ impl Store {
     }
 }
 
-/// Finds the shards that are worth asking, so that a pull of a quiet container takes no turns.
-fn survey(view: &View, name: &Name) -> Result<Round> {
-    let know = |ShardView { shard, now, .. }: &ShardView| {
+/// Finds the shards that are worth asking, so that a pull of a quiet container takes no turns. Unless it `awaits_filter`,
+/// that includes those in which it could hasten a purge or a filter.
+fn survey(view: &View, name: &Name, awaits_filter: bool) -> Result<Round> {
+    let (mut known, mut has_filter) = (BTreeMap::new(), false);
+    for ShardView { shard, now, .. } in &view.parts {
         let (subscription, log) = (&shard.subscriptions[shard.find_subscription(name)?], &shard.state.log);
         let is_coming =
             subscription.is_filter_behind(log) || shard.first_deadline().is_some_and(|deadline| deadline <= *now);
-        let ready_time = if is_coming { *now } else { subscription.ready_time(log) };
-        Ok((shard.name().number, (ready_time, subscription.dropped_count)))
-    };
-    Ok(Round {
-        leased: Vec::new(),
-        known: view.parts.iter().map(know).collect::<Result<_>>()?,
-        signals: Signals::after(&view.parts),
-    })
+        let returning_count = if subscription.lease_head.time <= *now { subscription.lease_count } else { 0 };
+        let (ready_time, most_count) = match is_coming && !awaits_filter {
+            true => (*now, usize::MAX),
+            false => (subscription.ready_time(log), (subscription.fresh_count(log) + returning_count) as usize),
+        };
+        known.insert(shard.name().number, Known { ready_time, most_count, dropped_count: subscription.dropped_count });
+        has_filter = subscription.options.filter.is_some();
+    }
+    Ok(Round { leased: Vec::new(), known, has_filter, signals: Signals::after(&view.parts) })
 }
 
-/// Reads what was leased. An event that a slower worker has finished meanwhile may be gone.
-fn deliveries(view: &View, ShardView { shard, .. }: &ShardView, leased: &Leased) -> Result<Vec<Delivery>> {
-    let sequences: Vec<Sequence> = leased.leases.iter().map(|lease| lease.sequence).collect();
-    let events = view.snapshot.events_at(shard, &sequences)?;
-    let bodies = view.snapshot.event_bodies(shard, &events)?;
-    let mut leases = leased.leases.iter();
-    let deliver = |(event, body): (Event, _)| {
-        let lease = leases.find(|lease| lease.sequence == event.sequence)?;
-        let (epoch, subscription) = (leased.epoch, leased.subscription);
-        let ack_id =
-            AckId { epoch, subscription, sequence: lease.sequence, attempt: lease.attempt, shard: leased.shard };
-        Some(Delivery { expiration: shard.settings.expiration(event, body), ack_id })
-    };
-    Ok(events.into_iter().zip(bodies).filter_map(deliver).collect())
+/// Reads the bodies of what was leased.
+fn deliveries(view: &View, ShardView { shard, .. }: &ShardView, leased: Leased) -> Result<Vec<Delivery>> {
+    let (leases, events): (Vec<_>, Vec<_>) = leased.leases.into_iter().unzip();
+    let (bodies, mut found) = (view.snapshot.event_bodies(shard, &events)?, Vec::with_capacity(leases.len()));
+    for ((lease, event), body) in leases.into_iter().zip(events).zip(bodies) {
+        // A body is missing if it is damaged, or if a slower worker has finished its event meanwhile.
+        if body.is_some() || !view.snapshot.events_at(shard, &[event.sequence])?.is_empty() {
+            let (epoch, subscription) = (leased.epoch, leased.subscription);
+            let ack_id =
+                AckId { epoch, subscription, sequence: lease.sequence, attempt: lease.attempt, shard: leased.shard };
+            found.push(Delivery { expiration: shard.settings.expiration(event, body), ack_id });
+        }
+    }
+    Ok(found)
 }

@@ -1,6 +1,10 @@
 //! Handing expirations to workers, and taking their answers.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 
 use super::Turn;
 use crate::{
@@ -15,6 +19,8 @@ use crate::{
 /// How far ahead a pull looks for the next lease to return. Acknowledged leases leave
 /// tombstones all along that order, so the search must be bounded.
 pub(super) const LOOKAHEAD: Duration = Duration::from_secs(1);
+/// How far a subscription's `first_lease` may lag behind the leases that are updated, before a read brings it up.
+const FIRST_LEASE_SLACK: Sequence = 256;
 
 impl Turn<'_> {
     pub(super) fn pull(
@@ -22,7 +28,7 @@ impl Turn<'_> {
         name: &Name,
         max_count: usize,
         length: Duration,
-        mut reply_bytes: usize,
+        reply_bytes: &AtomicUsize,
         ticket: &Ticket,
     ) -> Result<Leased> {
         let index = self.shard.find_subscription(name)?;
@@ -42,14 +48,17 @@ impl Turn<'_> {
 
         let (mut leases, mut charge) = (Vec::new(), RequestUnits(0.0));
         for (event, previous) in again.into_iter().chain(fresh).zip(previous) {
-            let bytes = reply_bytes + event.reply_bytes();
-            if bytes > limits::REPLY_BYTES || self.shard.state.budget.admit().is_err() {
+            if self.shard.state.budget.admit().is_err() {
                 break;
             }
-            match ticket.reserve_reply(bytes) {
-                Err(no_room) if leases.is_empty() => return Err(no_room),
-                Err(_) => break,
-                Ok(()) => reply_bytes = bytes,
+            let bytes = reply_bytes.fetch_add(event.reply_bytes(), Relaxed) + event.reply_bytes();
+            match (bytes <= limits::REPLY_BYTES).then(|| ticket.reserve_reply(bytes)) {
+                Some(Ok(())) => {}
+                refusal => {
+                    reply_bytes.fetch_sub(event.reply_bytes(), Relaxed);
+                    refusal.filter(|_| leases.is_empty()).transpose()?;
+                    break;
+                }
             }
             let cost = RequestUnits::read(event.body_bytes());
             self.shard.state.budget.charge_user(cost);
@@ -64,7 +73,7 @@ impl Turn<'_> {
             };
             subscription.delivered = subscription.delivered.max(event.sequence);
             self.change_lease(index, previous, Some(lease.clone()));
-            leases.push(lease);
+            leases.push((lease, event));
         }
         let subscription = &self.shard.subscriptions[index];
         Ok(Leased {
@@ -76,7 +85,6 @@ impl Turn<'_> {
             ready_time: subscription.ready_time(&self.shard.state.log),
             is_filter_behind: subscription.is_filter_behind(&self.shard.state.log),
             options: subscription.options.clone(),
-            reply_bytes,
             charge,
         })
     }
@@ -88,7 +96,10 @@ impl Turn<'_> {
         self.local.admit(&self.shard.state.budget)?;
         let (id, dead_letters, charge) =
             (subscription.id, subscription.dead_letters, RequestUnits(RequestUnits::LOOKUP.0 * ids.len() as f64));
-        if let Some(first) = self.storage.leases(self.stored, id, subscription.first_lease, 1)?.first() {
+        let is_bound_stale = ids.iter().any(|each| each.sequence > subscription.first_lease + FIRST_LEASE_SLACK);
+        if is_bound_stale
+            && let Some(first) = self.storage.leases(self.stored, id, subscription.first_lease, 1)?.first()
+        {
             let changed = self.leases.range((id, 0)..(id, first.sequence)).next();
             self.shard.subscriptions_mut()[index].first_lease =
                 changed.map_or(first.sequence, |((_, sequence), _)| *sequence);

@@ -213,7 +213,7 @@ impl<'a> Turn<'a> {
                 {
                     return Err(Error::new(Reason::InvalidPush, "the subscription has no push_endpoint"));
                 }
-                self.pull(subscription, *max_count, *lease, *reply_bytes, ticket).map(Answer::Leased)
+                self.pull(subscription, *max_count, *lease, reply_bytes, ticket).map(Answer::Leased)
             }
             Request::UpdateLeases { subscription, ids, update } => {
                 self.update_leases(subscription, ids, update).map(Answer::LeasesUpdated)

@@ -98,8 +98,8 @@ impl Turn<'_> {
     fn look_up(&mut self, claims: &[Vec<u8>]) -> Result<()> {
         let unknown: Vec<_> =
             claims.iter().filter(|claim| !self.claims.stored.contains_key(*claim)).cloned().map(prefixed).collect();
-        let ranges: Vec<_> = unknown.iter().map(|Range { start, end }| &start[..]..&end[..]).collect();
-        let found = self.storage.entries(self.stored, &ranges, Direction::Forwards, usize::MAX)?;
+        let ranges: Vec<_> = unknown.iter().map(|Range { start, end }| (self.stored, &start[..]..&end[..])).collect();
+        let found = self.storage.entries(&ranges, Direction::Forwards, usize::MAX)?;
         for (range, entries) in unknown.into_iter().zip(found) {
             self.claims.stored.insert(range.start, entries.into_iter().map(|entry| entry.key).collect());
         }
