@@ -252,7 +252,7 @@ impl Shard {
             .then(|| age_out(log.retained_since, self.settings.event_retention, started) + TRIM_SLACK)
     }
 
-    /// The same for the change log.
+    /// When the change log is next trimmed, which is also once in a while.
     pub fn change_trim_time(&self, started: Timestamp) -> Option<Timestamp> {
         let log = self.state.feed.log.filter(|log| log.count > 0)?;
         Some(match self.settings.change_feed == ChangeFeed::AllVersions && log.deleted == log.trimmed {
@@ -261,8 +261,8 @@ impl Shard {
         })
     }
 
-    /// The same for dropping part of a subscription's backlog. That is not put off if the backlog `is_shown`, as by a
-    /// pull, which must not be given what is too old.
+    /// When part of a subscription's backlog is next dropped. That is put off as trimming is, unless the backlog
+    /// `is_shown`: a pull must not be given what is too old.
     pub fn drop_time(&self, subscription: &Subscription, is_shown: bool, started: Timestamp) -> Option<Timestamp> {
         if subscription.deleted {
             return Some(Timestamp(0));

@@ -43,9 +43,9 @@ pub struct Failure {
     pub is_outage: bool,
 }
 
+/// For a post that got no reply.
 impl From<Cause> for Failure {
     fn from(cause: Cause) -> Self {
-        // One event can make a handler hang or crash.
-        Self { cause, delay: Duration::ZERO, is_outage: !matches!(cause, Cause::TimedOut | Cause::Broken) }
+        Self { cause, delay: Duration::ZERO, is_outage: true }
     }
 }

@@ -338,7 +338,9 @@ impl Request {
                 store.redrive(container, name(queue), Some((Some(shard.number), sequences)), drop).await?,
                 0.0,
             ),
-            Self::Filter { queue: 0 } => store.filter_shard(&shard).await.map(|()| Answer::Done)?,
+            Self::Filter { queue: 0 } => {
+                store.admit_all(&shard, store.judge_shard(&shard).await?).await.map(|()| Answer::Done)?
+            }
             Self::Filter { queue } => store
                 .filter_slice(&Chore { shard: shard.clone(), subscription: name(queue) })
                 .await

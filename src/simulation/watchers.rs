@@ -129,7 +129,7 @@ impl Driver {
         (0..self.siblings(watcher.container).len()).map(|shard| cursor.position(shard as u8).unwrap()).collect()
     }
 
-    /// The same. An open watch of one partition `skips` the other shards, which do not wake it and cannot end it.
+    /// How far a watcher has got in each shard. An open watch of one partition `skips` the other shards, which do not wake it and cannot end it.
     fn reached(&self, watcher: &Watcher, cursor: &Cursor, skips: bool) -> Vec<u64> {
         let reached = |(index, sequence): (usize, u64)| match &self.models[index] {
             Some(model) if skips && watcher.partition.is_some() && index != watcher.container => model.log.last(),

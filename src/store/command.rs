@@ -43,7 +43,7 @@ pub enum Request {
         subscription: Name,
         max_count: usize,
         lease: Duration,
-        /// What the reply holds, from all the shards that are asked. A turn that is run again counts twice.
+        /// What the reply holds, from all the shards that are asked.
         reply_bytes: Arc<AtomicUsize>,
         is_for_push: bool,
     },

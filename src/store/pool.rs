@@ -66,7 +66,7 @@ impl Pool {
     /// Queues a job, and returns whether it has started a thread for it.
     pub fn submit(&self, holder: Holder, job: impl FnOnce() + Send + 'static) -> bool {
         self.state.lock().jobs.push(holder, (Instant::now(), Box::new(job)));
-        self.start_thread_if_needed()
+        self.start_thread(PATIENCE)
     }
 
     /// Waits for the answer of a job, and starts a thread if that is kept waiting.
@@ -76,15 +76,16 @@ impl Pool {
             // The threads may all be in long reads, and no later read may come to notice that.
             match tokio::time::timeout(PATIENCE, &mut answer).await {
                 Ok(answer) => return answer,
-                Err(_) => self.start_thread_if_needed(),
+                Err(_) => self.start_thread(PATIENCE),
             };
         }
         answer.await
     }
 
-    fn start_thread_if_needed(&self) -> bool {
+    /// Starts one if a job has waited that long, and returns whether it has.
+    pub fn start_thread(&self, patience: Duration) -> bool {
         // On a networked backend every read waits for its own round trips, so it gets a thread at once.
-        let patience = if self.traits.shared { Duration::ZERO } else { PATIENCE };
+        let patience = if self.traits.shared { Duration::ZERO } else { patience };
         let is_needed = self.state.lock().needs_thread(patience);
         if is_needed {
             let state = self.state.clone();

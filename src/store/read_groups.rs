@@ -18,7 +18,7 @@ use super::{
     view::{Reader, Scope, View},
 };
 use crate::{
-    model::{Cursor, Name, Result},
+    model::{Cursor, Error, Name, Result},
     quota::Holder,
 };
 
@@ -52,18 +52,26 @@ impl ReadGroups {
         key: Key,
         read: impl FnOnce(View) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (reply, answer) = oneshot::channel();
+        let (reply, mut answer) = oneshot::channel();
         let read = Box::new(move |view: Result<View>| {
             if !reply.is_closed() {
                 let _ = reply.send(view.and_then(read));
             }
         });
-        let is_first = {
+        let (is_idle, is_first) = {
             let mut open = self.open.lock();
-            let is_first = !open.contains_key(&key);
-            open.entry(key.clone()).or_default().push(read);
-            is_first
+            let is_idle = !open.contains_key(&key);
+            let members = open.entry(key.clone()).or_default();
+            members.push(read);
+            (is_idle, members.len() == 1)
         };
+        // A group waits only so long for the one before it.
+        if is_first
+            && !is_idle
+            && let Ok(outcome) = tokio::time::timeout(LONGEST_WORK, &mut answer).await
+        {
+            return outcome.map_err(Error::internal)?;
+        }
         self.pool.wait(answer, is_first && self.start(key)).await
     }
 
@@ -73,7 +81,9 @@ impl ReadGroups {
         self.pool.submit(Holder::Container(key.0.clone()), move || {
             let reads = groups.open.lock().get_mut(&key).map(std::mem::take).unwrap_or_default();
             let Successor(groups, (name, _)) = &Successor(groups, key);
-            groups.work(name, reads);
+            if !reads.is_empty() {
+                groups.work(name, reads);
+            }
         })
     }
 
@@ -95,10 +105,13 @@ impl ReadGroups {
             }
         }
         let mut rest = Vec::from_iter(reads);
-        let second = rest.split_off(rest.len() / 2);
+        let (is_split, second) = (rest.len() > 1, rest.split_off(rest.len() / 2));
         for half in [rest, second].into_iter().filter(|half| !half.is_empty()) {
             let (groups, name) = (self.clone(), name.clone());
             self.pool.submit(Holder::Container(name.clone()), move || groups.work(&name, half));
+        }
+        if is_split {
+            self.pool.start_thread(Duration::ZERO);
         }
     }
 }
@@ -142,7 +155,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn reads_that_come_during_a_group_wait_for_it_and_see_what_was_written_meanwhile() {
+    async fn reads_that_come_during_a_slow_group_form_the_next_and_see_what_was_written_meanwhile() {
         let (store, groups, name) = open().await;
         let ((begin, begun), (end, ended)) = (oneshot::channel(), mpsc::channel());
         let mut first = pin!(groups.run((name.clone(), None), move |view| {
@@ -162,9 +175,9 @@ mod tests {
         assert_eq!(count((name.clone(), Some(Cursor::new([])))).await.unwrap(), 1);
         assert_eq!(groups.open.lock()[&(name, None)].len(), 20);
 
+        assert_eq!(Vec::from_iter(later.await.into_iter().flatten()), [1; 20]);
         end.send(()).unwrap();
         assert_eq!(first.await.unwrap(), Ok(0));
-        assert_eq!(Vec::from_iter(later.await.into_iter().flatten()), [1; 20]);
         store.abandon();
     }
 

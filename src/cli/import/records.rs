@@ -100,8 +100,10 @@ pub struct Records<R> {
     /// The column of the present line's first byte that is not white space, once that is read.
     margin: Option<u64>,
     within: Within,
-    /// The last line that a parse which failed has read, and how many parses have failed since one began past it.
-    failed_until: (u64, usize),
+    /// The last line that a failed parse has read.
+    last_failed_line: u64,
+    /// How many records in a row have failed to parse, each of which began before that line.
+    failure_count: usize,
 }
 
 impl<R: Read> Records<R> {
@@ -114,7 +116,8 @@ impl<R: Read> Records<R> {
             position: Position { record: 1, line: 1, column: 1 },
             margin: None,
             within: Within::Nothing,
-            failed_until: (0, 0),
+            last_failed_line: 0,
+            failure_count: 0,
         }
     }
 
@@ -171,14 +174,15 @@ impl<R: Read> Records<R> {
         if !self.unread().starts_with(b"{") {
             return Ok(Err("expected a JSON object".to_owned()));
         }
-        let (line, (last_line, failures)) = (self.position.line, self.failed_until);
-        let failures = if line < last_line { failures } else { 0 };
+        let line = self.position.line;
+        let failures = if line < self.last_failed_line { self.failure_count } else { 0 };
         loop {
             let end = (failures >= MOST_REREADS).then(|| memchr::memchr(b'\n', self.unread())).flatten();
             let text = &self.unread()[..end.unwrap_or(self.unread().len())];
             let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
             let Some(Err(error)) = values.next() else { return Ok(Ok(values.byte_offset())) };
-            self.failed_until = (last_line.max(line + error.line() as u64 - 1), failures + 1);
+            self.last_failed_line = self.last_failed_line.max(line + error.line() as u64 - 1);
+            self.failure_count = failures + 1;
             let held = self.unread().len();
             // The parser reports a number that the buffer's end cuts short as invalid, not as unfinished.
             let is_cut =

@@ -1,7 +1,7 @@
 //! Locking shards' rows.
 //!
 //! A transaction queues for its first shard, holding nothing. It then either takes others that are free,
-//! without waiting, or, for an admin's change, queues for the rest of one container's in order. So no two
+//! without waiting, or, for an admin's change or a restore, queues for more in the order of their names. So no two
 //! transactions can wait for each other.
 //!
 //! A lock is a statement of its own, and the read follows in the same round trip. A statement that did both
@@ -41,6 +41,9 @@ const LOCK_FREE: &str = "SELECT shard FROM lapsedb.shards WHERE shard = ANY($1) 
 
 impl Session {
     pub fn queue_for(&mut self, name: &ShardName, creating: bool) -> Result<Lock> {
+        if let Some(locked) = self.find_locked(name) {
+            return Ok(locked.stored.clone().map_or(Lock::Absent, Lock::Held));
+        }
         let outcome = self.wait_for(name, creating);
         self.forget_unlocked();
         outcome
@@ -52,9 +55,7 @@ impl Session {
     }
 
     fn wait_for(&mut self, name: &ShardName, creating: bool) -> Result<Lock> {
-        if let Some(locked) = self.find_locked(name) {
-            return Ok(locked.stored.clone().map_or(Lock::Absent, Lock::Held));
-        } else if self.has_given_up {
+        if self.has_given_up {
             return Ok(Lock::Busy);
         }
         let key = key::of(name);

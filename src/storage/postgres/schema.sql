@@ -16,7 +16,7 @@ CREATE TABLE lapsedb.shards (
     settings  bytea,  -- this and the state are null only inside the transaction that creates the shard
     state     bytea,
     signal_ms bigint, -- when the signal last changed
-    change_id bigint  -- random, and given to all of a container's shards by each change of an admin
+    change_id bigint  -- on Citus: random, and given to all of a container's shards by each change of an admin
 ) WITH (fillfactor = 50);
 CREATE INDEX shards_by_wake ON lapsedb.shards (wake_ms);
 CREATE INDEX shards_by_signal ON lapsedb.shards (signal_ms);

@@ -27,7 +27,7 @@ pub struct Session {
     pub connection: Connection,
     pub locked: Vec<Locked>,
     pub ahead: RefCell<ReadAhead>,
-    /// How many of those it has queued for. Only an admin's change queues for more than one.
+    /// How many of those it has queued for. On Citus, only an admin's change queues for more than one.
     pub queued_count: usize,
     /// A wait for a lock has failed, which has ended the transaction.
     pub has_given_up: bool,

@@ -77,7 +77,9 @@ impl Session {
         }
         let now = Timestamp(0) + self.inner.database.clock.read().wall;
         statements.extend(put_items(&kept));
-        statements.extend(update_shards(&kept, now, (self.queued_count > 1).then(rand::random)));
+        // Elsewhere a restore commits parts of containers together, which must not look like partial changes if Citus is added.
+        let change_id = (self.queued_count > 1 && self.connection.is_citus()).then(rand::random);
+        statements.extend(update_shards(&kept, now, change_id));
 
         let expirations = || kept.iter().flat_map(|part| &part.changes.expirations);
         let moved =

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, time::Instant};
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use tokio::sync::OwnedMutexGuard;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::store::Store;
@@ -14,12 +15,17 @@ use crate::{
         command::{Filtered, Request},
         filter::{EventFilter, FILTER_SLICE, LONGEST_SCAN},
         memo::MemoizedSnapshot,
-        view::{Scope, View},
+        view::{Scope, ShardView, View},
     },
 };
 
-/// How many shards have their filters run at once in the background.
-const SHARDS_AT_ONCE: usize = 4;
+/// In the background, how many shards have their filters run at once, and how many are under way with those that wait for
+/// their commit. That is more than one container has, so one whose commits are held up delays no other.
+const JUDGED_AT_ONCE: usize = 4;
+const UNDER_WAY: usize = 128;
+
+/// What a filter has found, or why it could not read the log, and the filter's lock if this holds it.
+type Finding = (Result<Option<Filtered>>, Option<OwnedMutexGuard<()>>);
 
 /// The shards whose filters are due a slice. Containers take turns, and no shard is queued twice or while it runs.
 #[derive(Default)]
@@ -51,50 +57,33 @@ impl Store {
     /// Runs for ever, and keeps each filter up with its log. A failure is reported by the actor, and the
     /// work comes up again.
     pub async fn run_filters(self) {
-        let (store, mut schedule, mut running) = (&self, Schedule::default(), FuturesUnordered::new());
+        let (store, mut schedule) = (&self, Schedule::default());
+        let (mut judging, mut committing) = (FuturesUnordered::new(), FuturesUnordered::new());
         loop {
-            while running.len() < SHARDS_AT_ONCE
+            while judging.len() < JUDGED_AT_ONCE
+                && judging.len() + committing.len() < UNDER_WAY
                 && let Some(shard) = schedule.begin()
             {
-                running.push(async move { (store.filter_shard(&shard).await, shard) });
+                judging.push(async move { (store.judge_shard(&shard).await.unwrap_or_default(), shard) });
             }
             tokio::select! {
                 shards = self.inner.actor.chores.filters.take() => shards.into_iter().for_each(|shard| schedule.add(shard)),
-                Some((_, shard)) = running.next() => schedule.end(shard),
+                Some((found, shard)) = judging.next() => {
+                    committing.push(async move { (store.admit_all(&shard, found).await, shard) });
+                }
+                Some((_, shard)) = committing.next() => schedule.end(shard),
             }
         }
     }
 
-    /// Has the filters of a shard judge a slice each, as far as time allows. They share one read and one commit.
-    pub async fn filter_shard(&self, name: &ShardName) -> Result<()> {
-        let judge_all = move |view: View| {
-            let view = View { snapshot: Box::new(MemoizedSnapshot::new(view.snapshot)), ..view };
-            let (part, mut found) = (view.first(), Vec::new());
-            let log = &part.shard.state.log;
-            let behind = part.shard.live_subscriptions().filter(|each| each.is_filter_behind(log));
-            // Each kind has its own time, so that those that keep up do not wait for all that are catching up.
-            let (near, far): (Vec<_>, Vec<_>) =
-                behind.partition(|each| log.last - each.delivered <= FILTER_SLICE as u64);
-            for (kind, is_far) in [(near, false), (far, true)] {
-                // Any progress changes which one goes first, so that a slow one cannot starve the rest.
-                let progress: u64 = kind.iter().map(|each| each.delivered).fold(0, u64::wrapping_add);
-                let (first, start) = (xxh3_64(&progress.to_le_bytes()) as usize, Instant::now());
-                for subscription in kind.iter().cycle().skip(first % kind.len().max(1)).take(kind.len()) {
-                    // A pull may be running it. That may not have seen the latest events, so one that is near goes on.
-                    let lock = part.local.filters.try_lock(&subscription.name);
-                    if lock.is_some() || !is_far {
-                        found.push((judge(&view, subscription), lock));
-                    }
-                    if start.elapsed() > LONGEST_SCAN {
-                        break;
-                    }
-                }
-            }
-            Ok(found)
-        };
-        let found = self.read_view(&name.container, Scope::One(name.number), judge_all).await?;
-        // A filter that cannot read its stretch of the log must not stop the others.
-        let admit = async |(filtered, _lock): (Result<Option<Filtered>>, _)| self.admit(name, filtered?).await;
+    /// Has the filters of a shard judge a slice each, as far as time allows. They share their reads.
+    pub async fn judge_shard(&self, name: &ShardName) -> Result<Vec<Finding>> {
+        self.read_view(&name.container, Scope::One(name.number), |view| Ok(judge_all(view))).await
+    }
+
+    /// They can share a commit. A filter that could not read the log does not stop the others.
+    pub async fn admit_all(&self, shard: &ShardName, found: Vec<Finding>) -> Result<()> {
+        let admit = async |(filtered, _lock): Finding| self.admit(shard, filtered?).await;
         join_all(found.into_iter().map(admit)).await.into_iter().try_for_each(|outcome| outcome.map(drop))
     }
 
@@ -133,6 +122,35 @@ impl Store {
         }
         Ok(())
     }
+}
+
+fn judge_all(mut view: View) -> Vec<Finding> {
+    let (ShardView { shard, local, .. }, mut found) = (view.first().clone(), Vec::new());
+    let behind = shard.live_subscriptions().filter(|each| each.is_filter_behind(&shard.state.log));
+    // Each kind has its own time, so that those that keep up do not wait for all that are catching up.
+    let (near, far): (Vec<_>, Vec<_>) =
+        behind.partition(|each| shard.state.log.last - each.delivered <= FILTER_SLICE as u64);
+    if near.len() + far.len() > 1 {
+        view.snapshot = Box::new(MemoizedSnapshot::new(view.snapshot));
+    }
+    for (kind, is_far) in [(near, false), (far, true)] {
+        // Any progress changes which one goes first, so that a slow one cannot starve the rest.
+        let progress: u64 = kind.iter().map(|each| each.delivered).fold(0, u64::wrapping_add);
+        let (first, start, mut match_count) = (xxh3_64(&progress.to_le_bytes()) as usize, Instant::now(), 0);
+        for subscription in kind.iter().cycle().skip(first % kind.len().max(1)).take(kind.len()) {
+            // A pull may be running it. That may not have seen the latest events, so one that is near goes on.
+            let lock = local.filters.try_lock(&subscription.name);
+            if lock.is_some() || !is_far {
+                let filtered = judge(&view, subscription);
+                match_count += filtered.iter().flatten().map(|filtered| filtered.matches.len()).sum::<usize>();
+                found.push((filtered, lock));
+            }
+            if start.elapsed() > LONGEST_SCAN || match_count >= FILTER_SLICE {
+                break;
+            }
+        }
+    }
+    found
 }
 
 /// Judges the next slice of the log in a view of one shard, if the subscription's filter is behind.

@@ -78,7 +78,7 @@ fn get(view: &View, address: &Address, ticket: &Ticket) -> Result<Option<(Item, 
         return part.spend(RequestUnits::LOOKUP).and(Err(Error::item_not_found()));
     };
     if !shard.settings.throughput.is_serverless() {
-        // A get that will be throttled must not read its body first.
+        // A get that will be throttled must not read a large body first.
         part.spend(RequestUnits(0.0))?;
     }
     ticket.reserve_reply(header.reply_bytes())?;

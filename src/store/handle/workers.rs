@@ -194,17 +194,19 @@ impl Store {
         reply_bytes: &Arc<AtomicUsize>,
     ) -> Result<Leased> {
         let PullRequest { lease, is_for_push, .. } = *request;
-        let mut slices = 0..if reply_bytes.load(Relaxed) == 0 { FILTER_SLICES } else { 0 };
+        let mut slices = 0..FILTER_SLICES;
         loop {
-            let (subscription, reply_bytes) = (chore.subscription.clone(), reply_bytes.clone());
-            let request = Request::Pull { subscription, max_count, lease, reply_bytes, is_for_push };
+            let subscription = chore.subscription.clone();
+            let request =
+                Request::Pull { subscription, max_count, lease, reply_bytes: reply_bytes.clone(), is_for_push };
             let Answer::Leased(leased) = self.ask(chore.shard.clone(), request).await? else {
                 return Err(wrong_answer());
             };
             // What a filter admitted in the pull's own turn can be leased only in the next.
             let may_have_more =
                 leased.is_filter_behind || (leased.options.filter.is_some() && leased.ready_time <= self.now());
-            if !leased.leases.is_empty() || !may_have_more || slices.next().is_none() {
+            // Once any shard has given something, the reply must not wait for a filter.
+            if reply_bytes.load(Relaxed) > 0 || !may_have_more || slices.next().is_none() {
                 return Ok(leased);
             }
             self.filter_slice(&chore).await?;

@@ -2,7 +2,10 @@
 
 use std::{
     collections::BTreeMap,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -28,7 +31,7 @@ impl Turn<'_> {
         name: &Name,
         max_count: usize,
         length: Duration,
-        reply_bytes: &AtomicUsize,
+        reply_bytes: &Arc<AtomicUsize>,
         ticket: &Ticket,
     ) -> Result<Leased> {
         let index = self.shard.find_subscription(name)?;
@@ -75,6 +78,7 @@ impl Turn<'_> {
             self.change_lease(index, previous, Some(lease.clone()));
             leases.push((lease, event));
         }
+        self.pulled_bytes.push((reply_bytes.clone(), leases.iter().map(|(_, event)| event.reply_bytes()).sum()));
         let subscription = &self.shard.subscriptions[index];
         Ok(Leased {
             leases,

@@ -228,7 +228,7 @@ async fn containers_whose_endpoints_all_hang_leave_room_for_another() {
     }
     node.advance(1000);
     let mut held = Vec::new();
-    while held.len() < 700 {
+    while held.len() < 800 {
         held.push(hanging.next().await);
     }
     expire(&node, 0..100).await;

@@ -173,3 +173,26 @@ async fn a_container_can_be_recreated_with_another_count() {
         refused(node.get("013").await, Code::NotFound, "CONTAINER_NOT_FOUND");
     }
 }
+
+#[tokio::test]
+async fn a_pull_that_asks_its_shards_together_keeps_to_its_count_and_its_bytes() {
+    for (item_bytes, max_count, filter) in [(100, 25, ""), (200_000, 1000, ""), (200_000, 1000, "true")] {
+        let node = with_container(sharded(8, 1)).await;
+        let request = CreateSubscriptionRequest { filter: filter.into(), ..Default::default() };
+        let worker = Worker::subscribe(&node, "s", request).await.unwrap();
+        for id in numbered(60) {
+            node.upsert(sized(id, item_bytes)).await.unwrap();
+        }
+        node.advance(1000);
+        node.purged().await;
+        let mut ids = Vec::new();
+        while ids.len() < 60 {
+            let items = worker.pull(max_count).await.into_iter().flat_map(|delivery| delivery.expiration?.item);
+            let items = Vec::from_iter(items);
+            assert!((1..=max_count as usize).contains(&items.len()) && items.len() * item_bytes <= 3 << 20);
+            ids.extend(items.into_iter().map(|item| item.id));
+        }
+        ids.sort();
+        assert_eq!(ids, numbered(60));
+    }
+}
