@@ -66,6 +66,23 @@ async fn they_show_what_happened() {
 }
 
 #[tokio::test]
+async fn they_show_what_a_feed_of_all_versions_keeps() {
+    let node = Node::start_with(|config| config.http_listen = Some(config.listen)).await;
+    node.create_container(None).await;
+    assert!(!scrape(&node, "").await.contains("lapsedb_retained_changes{"));
+    node.set_change_feed(ChangeFeed::AllVersions).await.unwrap();
+    for _ in 0..3 {
+        node.upsert(r#"{"id":"a"}"#).await.unwrap();
+    }
+    let text = scrape(&node, "").await;
+    for line in
+        [r#"lapsedb_retained_changes{container="c"} 3.0"#, r#"lapsedb_retained_version_bytes{container="c"} 20.0"#]
+    {
+        assert!(text.lines().any(|found| found == line), "{line} is not in {text}");
+    }
+}
+
+#[tokio::test]
 async fn they_need_a_token_and_keep_to_its_containers() {
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("tokens");

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use lapsedb::proto::*;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tonic::Code;
 
@@ -217,6 +218,10 @@ async fn endpoints_that_hang_hold_a_few_posts_each_and_delay_no_other() {
 
 #[tokio::test]
 async fn containers_whose_endpoints_all_hang_leave_room_for_another() {
+    // Both ends of every post are in this process, and the soft limit is often 1,024.
+    let descriptors = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: descriptors.current.map(|soft| soft.max(4096)), ..descriptors })
+        .unwrap();
     let (node, _, mut quick) = pushing(None).await;
     let mut hanging = Receiver::start().await;
     for container in ["first", "second"].map(|name| node.on(name)) {
@@ -235,6 +240,10 @@ async fn containers_whose_endpoints_all_hang_leave_room_for_another() {
     for _ in 0..100 {
         quick.next().await.accept();
     }
+    while !hanging.is_quiet() {
+        held.push(hanging.next().await);
+    }
+    assert!(held.len() < 1000, "{} of the node's 1,024 posts hang", held.len());
 }
 
 #[tokio::test]
