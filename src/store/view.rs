@@ -208,7 +208,8 @@ impl View {
         let mut index = self.parts.iter().position(|part| part.shard.name().number >= first).unwrap_or(0);
         let (part, mut found, is_last_shard) = loop {
             let (part, is_last_shard) = (&self.parts[index], index + 1 == self.parts.len());
-            let found = self.snapshot.scan(&part.shard, prefix, after.take(), limit)?;
+            let (after, is_empty) = (after.take(), part.shard.state.items.count == 0);
+            let found = if is_empty { Vec::new() } else { self.snapshot.scan(&part.shard, prefix, after, limit)? };
             if !found.is_empty() || is_last_shard {
                 break (part, found, is_last_shard);
             }

@@ -64,7 +64,7 @@ impl ByKey {
                 List { keys: VecDeque::new(), unread: range.start.max([value, &start].concat())..range.end }
             };
             let lists = match access {
-                _ if prefixes.is_empty() => continue,
+                _ if prefixes.is_empty() || view.parts[part].shard.state.items.count == 0 => continue,
                 Access::Keys(keys) => Some(sorted(
                     keys.iter().filter(|key| view.part_of(key.as_bytes()) == Some(part)).cloned().collect(),
                 )),

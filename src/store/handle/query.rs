@@ -128,9 +128,12 @@ impl Store {
                 }
                 let (store, name, caller) = (store.clone(), name.clone(), caller.clone());
                 let attempt = move || {
-                    let route =
-                        Route::new(request, &store.inner.reader.view(&name, &Scope::One(0))?, Allowance::default())?;
-                    let view = route.is_short.then(|| store.inner.reader.view(&name, &route.scope())).transpose()?;
+                    let first = store.inner.reader.view(&name, &Scope::One(0))?;
+                    let route = Route::new(request, &first, Allowance::default())?;
+                    // The first view is dropped before another is taken, since each can hold a connection.
+                    let whole = Some(first).filter(|_| route.schema.shard_count == 1);
+                    let view = || whole.map_or_else(|| store.inner.reader.view(&name, &route.scope()), Ok);
+                    let view = route.is_short.then(view).transpose()?;
                     Ok(match view.filter(|view| !view.needs_barrier()) {
                         Some(view) => Break((store.begin_scan(view, &route, caller)?, slot)),
                         None => Continue(route),
