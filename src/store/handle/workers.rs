@@ -279,9 +279,12 @@ fn survey(view: &View, name: &Name, awaits_filter: bool) -> Result<Round> {
 fn deliveries(view: &View, ShardView { shard, .. }: &ShardView, leased: Leased) -> Result<Vec<Delivery>> {
     let (leases, events): (Vec<_>, Vec<_>) = leased.leases.into_iter().unzip();
     let (bodies, mut found) = (view.snapshot.event_bodies(shard, &events)?, Vec::with_capacity(leases.len()));
+    // A body is missing if it is damaged, or if a slower worker has finished its event meanwhile.
+    let missing = events.iter().zip(&bodies).filter(|(_, body)| body.is_none()).map(|(event, _)| event.sequence);
+    let missing = Vec::from_iter(missing);
+    let damaged = if missing.is_empty() { Vec::new() } else { view.snapshot.events_at(shard, &missing)? };
     for ((lease, event), body) in leases.into_iter().zip(events).zip(bodies) {
-        // A body is missing if it is damaged, or if a slower worker has finished its event meanwhile.
-        if body.is_some() || !view.snapshot.events_at(shard, &[event.sequence])?.is_empty() {
+        if body.is_some() || damaged.iter().any(|each| each.sequence == event.sequence) {
             let (epoch, subscription) = (leased.epoch, leased.subscription);
             let ack_id =
                 AckId { epoch, subscription, sequence: lease.sequence, attempt: lease.attempt, shard: leased.shard };
