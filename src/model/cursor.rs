@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Epochs, Error, Reason, Result, Sequence, Timestamp, epoch::write_epoch, limits};
+use super::{Epochs, Error, Reason, Result, Sequence, ShardName, Timestamp, epoch::write_epoch, limits};
 
 /// Where a watch or a subscription begins.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,6 +65,11 @@ impl Cursor {
             Some(_) => Ok(self.sequences[0]),
             None => Ok(self.sequences[usize::from(shard)]),
         }
+    }
+
+    /// The position in a shard, for a watch's own cursor, which has a number for every shard.
+    pub fn number_in(&self, shard: &ShardName) -> Sequence {
+        self.position(shard.number).unwrap_or(0)
     }
 
     /// Refuses a cursor that these logs did not give out. Each is a shard's epochs and last sequence.

@@ -80,17 +80,12 @@ fn oldest(shard: &Shard, feed: ChangeFeed) -> Revision {
     shard.state.feed.log.filter(|_| feed == ChangeFeed::AllVersions).map_or(0, |log| log.trimmed)
 }
 
-/// A reader's own cursor has a number for every shard.
-fn position(cursor: &Cursor, shard: &Shard) -> Revision {
-    cursor.position(shard.name().number).unwrap_or(0)
-}
-
 fn check_retained(view: &View, feed: ChangeFeed, cursor: &Cursor, has_missed: bool) -> Result<()> {
     let shards = || view.parts.iter().map(|part| &*part.shard);
-    if !has_missed && shards().all(|shard| oldest(shard, feed) <= position(cursor, shard)) {
+    if !has_missed && shards().all(|shard| oldest(shard, feed) <= cursor.number_in(shard.name())) {
         return Ok(());
     }
-    let oldest = shards().map(|shard| oldest(shard, feed).max(position(cursor, shard)));
+    let oldest = shards().map(|shard| oldest(shard, feed).max(cursor.number_in(shard.name())));
     let oldest = Cursor::new(epochs(view).iter().zip(oldest));
     let message = format!(
         "some changes since then have passed retention, or were made before all versions were kept; \
@@ -145,13 +140,13 @@ impl<'a> Page<'a> {
         // The other shards do not wake a watch, so they may have been trimmed past its position since its last read.
         let (parts, others) = view.split_by(prefix);
         for ShardView { shard, .. } in others {
-            let last = shard.state.last_revision.max(position(&self.cursor, shard));
+            let last = shard.state.last_revision.max(self.cursor.number_in(shard.name()));
             self.cursor.advance(shard.name().number, &shard.settings.epochs.of_feed(), last);
         }
         check_retained(view, *feed, &self.cursor, false)?;
         let mut is_building = false;
         for part in parts.iter().cycle().skip(first % parts.len()).take(parts.len()) {
-            let (Shard { settings, state, .. }, after) = (&*part.shard, position(&self.cursor, &part.shard));
+            let (Shard { settings, state, .. }, after) = (&*part.shard, self.cursor.number_in(part.shard.name()));
             let (shard, epochs) = (settings.name.number, settings.epochs.of_feed());
             if *feed == ChangeFeed::Latest && settings.feed_pass.is_some() && after < state.feed.since {
                 is_building = true;

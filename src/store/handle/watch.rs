@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::store::Store;
 use crate::{
-    model::{Cursor, ENVELOPE_BYTES, Error, Expiration, Name, PartitionKey, Predicate, Result, Sequence, Start},
+    model::{Cursor, ENVELOPE_BYTES, Error, Expiration, Name, PartitionKey, Predicate, Result, Start},
     query::Condition,
     store::{
         filter::EventFilter,
@@ -110,12 +110,7 @@ impl Watch {
 }
 
 fn unread_count(parts: &[ShardView], cursor: &Cursor) -> u64 {
-    parts.iter().map(|part| part.shard.state.log.last.saturating_sub(position(cursor, part))).sum()
-}
-
-/// A watch's own cursor has a sequence for every shard.
-fn position(cursor: &Cursor, part: &ShardView) -> Sequence {
-    cursor.position(part.shard.name().number).unwrap_or(0)
+    parts.iter().map(|part| part.shard.state.log.last.saturating_sub(cursor.number_in(part.shard.name()))).sum()
 }
 
 fn read(
@@ -128,16 +123,17 @@ fn read(
 ) -> Result<Vec<Expiration>> {
     // The other shards do not wake it, so their logs may have been trimmed past its position since its last read.
     let (parts, others) = view.split_by(&filter.prefix);
-    for other @ ShardView { shard, .. } in others {
-        cursor.advance(shard.name().number, &shard.settings.epochs, shard.state.log.last.max(position(cursor, other)));
+    for ShardView { shard, .. } in others {
+        let last = shard.state.log.last.max(cursor.number_in(shard.name()));
+        cursor.advance(shard.name().number, &shard.settings.epochs, last);
     }
-    let positions: Vec<_> = view.parts.iter().map(|part| position(cursor, part)).collect();
+    let positions: Vec<_> = view.parts.iter().map(|part| cursor.number_in(part.shard.name())).collect();
     position::check_retained(&view.shards(), &positions)?;
     let cursor_bytes = Cursor::text_bytes(view.settings().schema.shard_count);
 
     let (mut expirations, mut taken) = (Vec::new(), 0);
     for part in parts.iter().cycle().skip(first % parts.len()).take(parts.len()) {
-        let (settings, log, after) = (&part.shard.settings, &part.shard.state.log, position(cursor, part));
+        let (settings, log, after) = (&part.shard.settings, &part.shard.state.log, cursor.number_in(part.shard.name()));
         if after >= log.last {
             continue;
         }
