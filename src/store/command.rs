@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU8, AtomicUsize},
+        atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -174,6 +174,36 @@ pub struct Leased {
     pub ready_time: Timestamp,
     pub is_filter_behind: bool,
     pub charge: RequestUnits,
+    pub _share: ReplyShare,
+}
+
+/// One shard's part of the size of a pull's reply. Dropping it takes that part out again, so a turn that is not
+/// committed leaves the room to its next attempt.
+pub struct ReplyShare {
+    total: Arc<AtomicUsize>,
+    bytes: usize,
+}
+
+impl ReplyShare {
+    pub fn of(total: &Arc<AtomicUsize>) -> Self {
+        Self { total: total.clone(), bytes: 0 }
+    }
+
+    /// Adds `bytes` if `admit` accepts the size that the reply would then have, and returns whether it has.
+    pub fn grow(&mut self, bytes: usize, admit: impl FnOnce(usize) -> Result<bool>) -> Result<bool> {
+        let outcome = admit(self.total.fetch_add(bytes, Relaxed) + bytes);
+        match outcome {
+            Ok(true) => self.bytes += bytes,
+            _ => _ = self.total.fetch_sub(bytes, Relaxed),
+        }
+        outcome
+    }
+}
+
+impl Drop for ReplyShare {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes, Relaxed);
+    }
 }
 
 pub struct LeasesUpdated {

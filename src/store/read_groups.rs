@@ -18,7 +18,7 @@ use super::{
     view::{Reader, Scope, View},
 };
 use crate::{
-    model::{Cursor, Error, Name, Result},
+    model::{Cursor, Name, Result},
     quota::Holder,
 };
 
@@ -34,8 +34,16 @@ type Read = Box<dyn FnOnce(Result<View>) + Send>;
 pub struct ReadGroups {
     pool: Pool,
     reader: Reader,
-    /// A key is here while one of its groups is queued or at work. It has the members of the next.
-    open: Arc<Mutex<HashMap<Key, Vec<Read>>>>,
+    /// A key is here while one of its groups is queued or at work. It has the next group.
+    open: Arc<Mutex<HashMap<Key, Group>>>,
+}
+
+/// It takes members until a thread begins its work.
+#[derive(Default)]
+struct Group {
+    members: Vec<Read>,
+    /// While it waits for the group before it. Dropping this ends the wait's timer.
+    waiting: Option<oneshot::Sender<()>>,
 }
 
 /// Starts the next group when it is dropped, even by a read that panics.
@@ -52,34 +60,39 @@ impl ReadGroups {
         key: Key,
         read: impl FnOnce(View) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (reply, mut answer) = oneshot::channel();
+        let (reply, answer) = oneshot::channel();
         let read = Box::new(move |view: Result<View>| {
             if !reply.is_closed() {
                 let _ = reply.send(view.and_then(read));
             }
         });
-        let (is_idle, is_first) = {
+        let is_idle = {
             let mut open = self.open.lock();
             let is_idle = !open.contains_key(&key);
-            let members = open.entry(key.clone()).or_default();
-            members.push(read);
-            (is_idle, members.len() == 1)
+            let group = open.entry(key.clone()).or_default();
+            if group.members.is_empty() && !is_idle {
+                let (waiting, begun) = oneshot::channel();
+                group.waiting = Some(waiting);
+                tokio::spawn(self.clone().start_if_overdue(key.clone(), begun));
+            }
+            group.members.push(read);
+            is_idle
         };
-        // A group waits only so long for the one before it.
-        if is_first
-            && !is_idle
-            && let Ok(outcome) = tokio::time::timeout(LONGEST_WORK, &mut answer).await
-        {
-            return outcome.map_err(Error::internal)?;
+        self.pool.wait(answer, is_idle && self.start(key)).await
+    }
+
+    /// A group waits only so long for the one before it. This is a task of its own, since any member may leave.
+    async fn start_if_overdue(self, key: Key, begun: oneshot::Receiver<()>) {
+        if tokio::time::timeout(LONGEST_WORK, begun).await.is_err() && !self.start(key) {
+            self.pool.start_thread(Duration::ZERO);
         }
-        self.pool.wait(answer, is_first && self.start(key)).await
     }
 
     /// Returns whether it has started a thread for the group.
     fn start(&self, key: Key) -> bool {
         let groups = self.clone();
         self.pool.submit(Holder::Container(key.0.clone()), move || {
-            let reads = groups.open.lock().get_mut(&key).map(std::mem::take).unwrap_or_default();
+            let reads = groups.open.lock().get_mut(&key).map(std::mem::take).unwrap_or_default().members;
             let Successor(groups, (name, _)) = &Successor(groups, key);
             if !reads.is_empty() {
                 groups.work(name, reads);
@@ -120,11 +133,13 @@ impl Drop for Successor {
     fn drop(&mut self) {
         let Self(groups, key) = self;
         let mut open = groups.open.lock();
-        if open.get(key).is_none_or(Vec::is_empty) {
-            open.remove(key);
-        } else {
-            drop(open);
-            groups.start(key.clone());
+        match open.get_mut(key) {
+            Some(next) if !next.members.is_empty() => {
+                next.waiting = None;
+                drop(open);
+                groups.start(key.clone());
+            }
+            _ => drop(open.remove(key)),
         }
     }
 }
@@ -169,11 +184,13 @@ mod tests {
         let create = Action::Create(Document::parse_leniently(r#"{"id":"a"}"#, &schema).unwrap());
         assert_eq!(store.write_all(&name, &schema, vec![create.into()]).unwrap().outcomes().await.flatten().count(), 1);
         let count = |key| groups.run(key, |view| Ok(view.item_count()));
+        // The first of the next group leaves, and the rest must not then wait for the slow one.
+        assert!(count((name.clone(), None)).now_or_never().is_none());
         let mut later = pin!(join_all(vec![(name.clone(), None); 20].into_iter().map(count)));
         assert!(later.as_mut().now_or_never().is_none());
         // A watch that is behind is in another line.
         assert_eq!(count((name.clone(), Some(Cursor::new([])))).await.unwrap(), 1);
-        assert_eq!(groups.open.lock()[&(name, None)].len(), 20);
+        assert_eq!(groups.open.lock()[&(name, None)].members.len(), 21);
 
         assert_eq!(Vec::from_iter(later.await.into_iter().flatten()), [1; 20]);
         end.send(()).unwrap();

@@ -205,7 +205,7 @@ impl Store {
             // What a filter admitted in the pull's own turn can be leased only in the next.
             let may_have_more =
                 leased.is_filter_behind || (leased.options.filter.is_some() && leased.ready_time <= self.now());
-            // Once any shard has given something, the reply must not wait for a filter.
+            // Once any shard has given something, the reply waits for no further slice.
             if reply_bytes.load(Relaxed) > 0 || !may_have_more || slices.next().is_none() {
                 return Ok(leased);
             }

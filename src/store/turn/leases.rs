@@ -2,10 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::AtomicUsize},
     time::Duration,
 };
 
@@ -14,7 +11,7 @@ use crate::{
     model::{AckId, Lease, Name, Position, RequestUnits, Result, Sequence, Subscription, limits},
     storage::LeaseChange,
     store::{
-        command::{Filtered, LeaseUpdate, Leased, LeasesUpdated},
+        command::{Filtered, LeaseUpdate, Leased, LeasesUpdated, ReplyShare},
         ticket::Ticket,
     },
 };
@@ -49,19 +46,16 @@ impl Turn<'_> {
         let again = if returned.is_empty() { Vec::new() } else { self.storage.events_at(self.stored, &sequences)? };
         let previous = returned.into_iter().map(Some).chain(std::iter::repeat(None));
 
-        let (mut leases, mut charge) = (Vec::new(), RequestUnits(0.0));
+        let (mut leases, mut charge, mut share) = (Vec::new(), RequestUnits(0.0), ReplyShare::of(reply_bytes));
+        let admit = |bytes| Ok(bytes <= limits::REPLY_BYTES && ticket.reserve_reply(bytes).map(|()| true)?);
         for (event, previous) in again.into_iter().chain(fresh).zip(previous) {
             if self.shard.state.budget.admit().is_err() {
                 break;
             }
-            let bytes = reply_bytes.fetch_add(event.reply_bytes(), Relaxed) + event.reply_bytes();
-            match (bytes <= limits::REPLY_BYTES).then(|| ticket.reserve_reply(bytes)) {
-                Some(Ok(())) => {}
-                refusal => {
-                    reply_bytes.fetch_sub(event.reply_bytes(), Relaxed);
-                    refusal.filter(|_| leases.is_empty()).transpose()?;
-                    break;
-                }
+            match share.grow(event.reply_bytes(), admit) {
+                Ok(true) => {}
+                Err(refusal) if leases.is_empty() => return Err(refusal),
+                _ => break,
             }
             let cost = RequestUnits::read(event.body_bytes());
             self.shard.state.budget.charge_user(cost);
@@ -78,7 +72,6 @@ impl Turn<'_> {
             self.change_lease(index, previous, Some(lease.clone()));
             leases.push((lease, event));
         }
-        self.pulled_bytes.push((reply_bytes.clone(), leases.iter().map(|(_, event)| event.reply_bytes()).sum()));
         let subscription = &self.shard.subscriptions[index];
         Ok(Leased {
             leases,
@@ -90,6 +83,7 @@ impl Turn<'_> {
             is_filter_behind: subscription.is_filter_behind(&self.shard.state.log),
             options: subscription.options.clone(),
             charge,
+            _share: share,
         })
     }
 

@@ -22,10 +22,7 @@ mod unique;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::Arc,
     time::Duration,
 };
 
@@ -67,8 +64,6 @@ struct Turn<'a> {
     local: Arc<Local>,
     /// What reads had spent, and this turn has put in the budget.
     billed: RequestUnits,
-    /// What it has added to the sizes of pulls' replies.
-    pulled_bytes: Vec<(Arc<AtomicUsize>, usize)>,
     clock: &'a Clock,
     /// How long its conditions have taken to judge.
     judging: Duration,
@@ -115,7 +110,6 @@ impl<'a> Turn<'a> {
             storage: context.storage,
             local,
             billed,
-            pulled_bytes: Vec::new(),
             clock: context.time.clock(),
             judging: Duration::ZERO,
             stored,
@@ -190,7 +184,6 @@ impl<'a> Turn<'a> {
     /// For a turn that will not be committed.
     fn abandon(&self) {
         self.local.unbill(self.billed);
-        self.pulled_bytes.iter().for_each(|(reply_bytes, added)| _ = reply_bytes.fetch_sub(*added, Relaxed));
     }
 
     fn obey(&mut self, command: &Command) -> Result<Answer> {
