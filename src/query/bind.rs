@@ -7,10 +7,11 @@
 use super::QueryError;
 use super::aggregate::Aggregate;
 use super::error::excerpt;
+use super::invariants::{Levels, Variables};
 use super::syntax::{Expression, Grouping, Name, Origin, Slot, Statement, Term};
 
 /// The most levels, and names, in use at once. Each level takes room on the stack.
-const MAX_LEVELS: usize = 128;
+const MAX_LEVELS: usize = Levels::BITS as usize;
 
 struct Binder<'a> {
     text: &'a str,
@@ -20,11 +21,15 @@ struct Binder<'a> {
 }
 
 pub fn query(text: &str, statement: &mut Statement) -> Result<(), QueryError> {
-    Binder { text, names: Vec::new(), next_level: 0 }.statement(statement, true)
+    Binder { text, names: Vec::new(), next_level: 0 }.statement(statement, true)?;
+    Variables::default().mark_statement(statement);
+    Ok(())
 }
 
 pub fn condition(text: &str, item_name: &str, condition: &mut Expression) -> Result<(), QueryError> {
-    Binder { text, names: vec![(item_name.to_owned(), Term::Item)], next_level: 0 }.expression(condition)
+    Binder { text, names: vec![(item_name.to_owned(), Term::Item)], next_level: 0 }.expression(condition)?;
+    Variables::default().mark(condition);
+    Ok(())
 }
 
 impl Binder<'_> {
@@ -45,7 +50,7 @@ impl Binder<'_> {
             }
             let alias = std::mem::take(&mut source.alias);
             let meaning = match &source.origin {
-                Origin::Path(Expression { first: named @ (Term::Item | Term::Variable { .. }), steps })
+                Origin::Path(Expression { first: named @ (Term::Item | Term::Variable { .. }), steps, .. })
                     if steps.is_empty() && !source.iterates =>
                 {
                     named.clone()

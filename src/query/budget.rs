@@ -51,6 +51,7 @@ pub struct Budget {
     max: Allowance,
     steps: Cell<usize>,
     built_bytes: Cell<usize>,
+    kept_bytes: Cell<usize>,
     joined_values: Cell<usize>,
     earlier_steps: Cell<usize>,
 }
@@ -71,6 +72,12 @@ impl Budget {
 
     pub fn build(&self, bytes: usize) -> Result<(), QueryError> {
         spend(&self.built_bytes, bytes, self.max.built_bytes, "bytes of values built for one item")
+    }
+
+    /// Whether a loop may keep a copy of a value. As much may be kept as may be built, and running out fails nothing.
+    pub fn try_keep(&self, bytes: usize) -> bool {
+        let total = self.kept_bytes.get() + bytes;
+        (total <= self.max.built_bytes).then(|| self.kept_bytes.set(total)).is_some()
     }
 
     /// Whether it is that of a query which may take its time.
@@ -103,6 +110,7 @@ impl Budget {
     /// Starts again for the next collected group or row, each of which may cost as much as an item.
     pub fn renew(&self) -> Result<(), QueryError> {
         self.built_bytes.set(0);
+        self.kept_bytes.set(0);
         self.joined_values.set(0);
         spend(
             &self.earlier_steps,

@@ -227,7 +227,7 @@ impl<'a> Analysis<'a> {
     /// Its JSON text, if it is defined and the same for every item.
     fn constant(&self, part: Part<'_>) -> Option<String> {
         let expression =
-            is_constant(part).then(|| Expression { first: part.first.clone(), steps: part.steps.to_vec() })?;
+            is_constant(part).then(|| Expression { steps: part.steps.to_vec(), ..part.first.clone().into() })?;
         Some(self.scope.evaluate(&expression).ok()??.into_owned())
     }
 

@@ -10,7 +10,7 @@ use super::budget::Budget;
 use super::item::ItemView;
 use super::scope::Scope;
 use super::set::{LazySet, ValueSet};
-use super::syntax::{Expression, ItemFunction, Operator, Step, Term};
+use super::syntax::{Expression, Invariant, ItemFunction, Operator, Step, Term};
 use super::value::{self, Builder, Value, View, and, not, or};
 use super::{QueryError, function, like};
 use crate::model::json::{self, Number, Reader};
@@ -28,15 +28,19 @@ impl<'a> Scope<'a> {
     }
 
     pub fn evaluate(&self, expression: &'a Expression) -> Evaluated<'a> {
-        self.evaluate_steps(&expression.first, &expression.steps)
+        self.evaluate_steps(&expression.first, &expression.steps, &expression.invariants.0)
     }
 
-    fn evaluate_steps(&self, first: &'a Term, steps: &'a [Step]) -> Evaluated<'a> {
-        let (mut value, mut steps) = match (first, steps) {
-            (Term::Item, [step, rest @ ..]) if step.operator == Operator::Index => {
+    fn evaluate_steps(&self, first: &'a Term, steps: &'a [Step], invariants: &[Invariant]) -> Evaluated<'a> {
+        let (mut value, mut steps) = match (first, steps, invariants) {
+            (.., [shorter @ .., longest]) => {
+                let (start, rest) = steps.split_at(longest.step_count);
+                (self.invariant(*longest, || self.evaluate_steps(first, start, shorter))?, rest)
+            }
+            (Term::Item, [step, rest @ ..], _) if step.operator == Operator::Index => {
                 (self.item_member(&self.operand(step, 0)?)?, rest)
             }
-            (first, steps) => (self.term(first)?, steps),
+            (first, steps, _) => (self.term(first)?, steps),
         };
         let mut is_in_chain = false;
         while let [step, rest @ ..] = steps {
@@ -60,6 +64,19 @@ impl<'a> Scope<'a> {
         Ok(value)
     }
 
+    /// Its loop keeps the value, if the budget has room for that.
+    fn invariant(&self, invariant: Invariant, evaluate: impl FnOnce() -> Evaluated<'a>) -> Evaluated<'a> {
+        let Some(kept) = self.kept(invariant) else { return evaluate() };
+        if let Some(value) = kept.get() {
+            return Ok(value.as_deref().map(Cow::Borrowed));
+        }
+        let value = evaluate()?;
+        if self.budget.try_keep(value.as_deref().map_or(0, str::len)) {
+            kept.get_or_init(|| value.as_deref().map(Box::from));
+        }
+        Ok(value)
+    }
+
     /// For a long chain of `OR`, whose first branches each begin by comparing the same path with a constant: the places
     /// of those whose constant is the path's value, and how many such branches there are.
     fn choose_branches(&self, chain: &'a [Step]) -> Result<Option<(&'a [u32], usize)>, QueryError> {
@@ -71,7 +88,7 @@ impl<'a> Scope<'a> {
                 .map(|(.., constant)| self.constant(constant))
         };
         let Some(set) = chain[0].set.get(constants, self.budget) else { return Ok(None) };
-        let Some(json) = self.evaluate_steps(first, path)? else { return Ok(None) };
+        let Some(json) = self.evaluate_steps(first, path, &[])? else { return Ok(None) };
         Ok(Some((set.find(&json, self.budget)?, set.element_count)))
     }
 
@@ -150,7 +167,7 @@ impl<'a> Scope<'a> {
         set: &LazySet,
     ) -> Result<Option<Value<'a>>, QueryError> {
         let found = match (function.name, arguments) {
-            ("ARRAY_CONTAINS", [Expression { first, steps }, wanted]) if steps.is_empty() => {
+            ("ARRAY_CONTAINS", [Expression { first, steps, .. }, wanted]) if steps.is_empty() => {
                 let set = match first {
                     Term::Array(elements) => self.set_of(set, elements),
                     Term::Parameter(index) => self

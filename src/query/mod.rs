@@ -1,7 +1,7 @@
 //! The query language: Cosmos DB's SQL, as a function of the items pushed into it and the time.
 //!
 //! A text becomes tokens (`lexer`), then a statement (`parser`, `syntax`), whose names are resolved
-//! (`bind`). With its parameters, that is a [`Query`] (`prepared`). A [`Run`] makes one page of it: the
+//! (`bind`) and whose loop invariants are marked (`invariants`). With its parameters, that is a [`Query`] (`prepared`). A [`Run`] makes one page of it: the
 //! caller scans the live items and pushes them in, so storage, time and cancellation all stay outside.
 //! Each item is parsed as far as it is read (`item`, `members`) and joined into rows (`rows`, `evaluate`), which
 //! are then grouped, sorted and sliced (`stage`). Other threads may evaluate items ahead of the run (`precompute`).
@@ -30,6 +30,7 @@ pub mod entry;
 mod error;
 mod evaluate;
 mod function;
+mod invariants;
 mod item;
 mod later_pages;
 mod later_rows;

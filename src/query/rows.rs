@@ -5,8 +5,10 @@
 use std::borrow::Cow;
 use std::ops::ControlFlow::{self, Break, Continue};
 
+use smallvec::SmallVec;
+
 use super::QueryError;
-use super::scope::Scope;
+use super::scope::{Kept, Scope};
 use super::stage::{Flow, Stage};
 use super::syntax::{Origin, Reduction, Source, Statement};
 use super::value::{self, Builder, Value};
@@ -26,11 +28,11 @@ impl Scope<'_> {
 
     fn join(&self, sources: &[Source], visit: &mut dyn FnMut(&Scope<'_>) -> Flow) -> Flow {
         let Some((source, later)) = sources.split_first() else { return visit(self) };
-        let mut ordinal = 0;
+        let (mut ordinal, invariants) = (0, SmallVec::<[_; 4]>::from_elem(Kept::new(), source.invariant_count));
         let mut bind = |json: &str| {
             self.budget.join()?;
             ordinal += 1;
-            self.with(source.level, ordinal, &[Some(json.into())], |row| row.join(later, visit))
+            self.with(source.level, ordinal, &[Some(json.into())], &invariants, |row| row.join(later, visit))
         };
         let mut take = |json: Cow<'_, str>| {
             if !source.iterates {

@@ -1,11 +1,13 @@
 //! All that an expression can refer to. `evaluate` and `rows` give a [`Scope`] its methods.
 
+use std::cell::OnceCell;
+
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::budget::Budget;
 use super::item::ItemView;
 use super::precomputed::Values;
-use super::syntax::{Parameter, Statement};
+use super::syntax::{Invariant, Parameter, Statement};
 use super::value::Value;
 
 /// What is the same for every item, and on every page.
@@ -28,12 +30,16 @@ pub struct Scope<'a> {
     innermost: Option<&'a Binding<'a>>,
 }
 
+/// The value of an [`Invariant`], once it is known.
+pub type Kept = OnceCell<Option<Box<str>>>;
+
 /// The current value of a name from `FROM` or `JOIN`, or the slots of the current group.
 struct Binding<'a> {
     level: usize,
     /// Tells apart the rows of one item, even where their values are equal.
     ordinal: u64,
     values: &'a [Value<'a>],
+    invariants: &'a [Kept],
     outer: Option<&'a Binding<'a>>,
 }
 
@@ -43,13 +49,24 @@ impl<'a> Scope<'a> {
     }
 
     /// Calls `inner` with a scope that also has these variables.
-    pub fn with<T>(&self, level: usize, ordinal: u64, values: &[Value<'_>], inner: impl FnOnce(&Scope<'_>) -> T) -> T {
-        let binding = Binding { level, ordinal, values, outer: self.innermost };
+    pub fn with<T>(
+        &self,
+        level: usize,
+        ordinal: u64,
+        values: &[Value<'_>],
+        invariants: &[Kept],
+        inner: impl FnOnce(&Scope<'_>) -> T,
+    ) -> T {
+        let binding = Binding { level, ordinal, values, invariants, outer: self.innermost };
         inner(&Scope { innermost: Some(&binding), ..*self })
     }
 
     pub fn variable(&self, level: usize, index: usize) -> Option<&'a str> {
         self.bindings().find(|binding| binding.level == level)?.values.get(index)?.as_deref()
+    }
+
+    pub fn kept(&self, Invariant { level, index, .. }: Invariant) -> Option<&'a Kept> {
+        self.bindings().find(|binding| binding.level == level)?.invariants.get(index)
     }
 
     /// A number from 0 up to 1. It depends only on the seed, the row and the place of the call, so

@@ -160,7 +160,7 @@ impl Stage {
                 self.renew_budget(outer)?;
                 let slots: Vec<_> = accumulators.into_iter().map(Accumulator::finish).collect();
                 let project = |group: &Scope<'_>| self.project(statement, group, &identity, emit);
-                if outer.with(grouping.level, xxh3_64(&identity), &slots, project)?.is_break() {
+                if outer.with(grouping.level, xxh3_64(&identity), &slots, &[], project)?.is_break() {
                     return Ok(has_more);
                 }
             }

@@ -39,6 +39,8 @@ pub struct Source {
     pub origin: Origin,
     /// `x IN ...`, which takes the elements of an array rather than the array.
     pub iterates: bool,
+    /// How many [`Invariant`]s its loop keeps.
+    pub invariant_count: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,6 +79,28 @@ pub struct SortKey {
 pub struct Expression {
     pub first: Term,
     pub steps: Vec<Step>,
+    pub invariants: Invariants,
+}
+
+/// The shortest first.
+#[derive(Clone, Debug, Default)]
+pub struct Invariants(pub Vec<Invariant>);
+
+/// They only save work, so they do not tell two expressions apart.
+impl PartialEq for Invariants {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+/// The start of an expression, whose value is the same for every value of a source.
+#[derive(Clone, Copy, Debug)]
+pub struct Invariant {
+    pub step_count: usize,
+    /// That of the source.
+    pub level: usize,
+    /// Its place among the source's invariants.
+    pub index: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -206,15 +230,14 @@ impl Term {
 
 impl From<Term> for Expression {
     fn from(first: Term) -> Self {
-        let steps = Vec::new();
-        Self { first, steps }
+        Self { first, steps: Vec::new(), invariants: Invariants::default() }
     }
 }
 
 impl Step {
     /// For `OR path = value`, perhaps with `AND`s after it: the start and the steps of the path, and the value.
     pub fn leading_equality(&self) -> Option<(&Term, &[Step], &Expression)> {
-        let Expression { first, steps } = self.operands.first().filter(|_| self.operator == Operator::Or)?;
+        let Expression { first, steps, .. } = self.operands.first().filter(|_| self.operator == Operator::Or)?;
         let is_name = |step: &&Step| {
             step.operator == Operator::Index && step.operands.iter().all(|name| name.literal().is_some())
         };

@@ -1,6 +1,9 @@
 //! The functions of arrays, of arrays as sets, and of objects.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
+
+use smallvec::SmallVec;
 
 use super::call::{Call, Function, MANY, Outcome, Stop, boolean, defined, function, integer, number};
 use crate::model::json::{self, Number};
@@ -11,6 +14,8 @@ use crate::query::value::{Builder, View};
 
 /// Roughly the memory, and the steps, that an element takes in a set.
 const COST_PER_SET_ELEMENT: usize = 96;
+
+type Members<'a> = Vec<(Cow<'a, str>, View<'a>)>;
 
 pub const FUNCTIONS: &[Function] = &[
     function("ARRAY_LENGTH", 1..=1, |call| {
@@ -62,10 +67,11 @@ fn array_of<'a>(call: &Call<'_>, elements: impl Iterator<Item = Outcome<&'a str>
 }
 
 fn contains(call: &Call<'_>, wanted: &str, is_partial: bool) -> Outcome<bool> {
+    let part = (is_partial && wanted.starts_with('{')).then(|| members_by_name(call, wanted)).transpose()?;
     let wanted = View::of(Some(wanted));
     for element in call.elements(0)? {
-        let found = match (View::of(Some(element?)), &wanted) {
-            (View::Object(object), View::Object(part)) if is_partial => has_members(call, object.json, part.json)?,
+        let found = match (View::of(Some(element?)), &part) {
+            (View::Object(object), Some(part)) => has_members(call, object.json, part)?,
             (element, _) => element.equals(&wanted, call.budget)? == Some(true),
         };
         if found {
@@ -80,13 +86,31 @@ fn contains_rest(call: &Call<'_>, needs_all: bool) -> Outcome {
     call.test_rest(needs_all, |index| contains(call, call.json(index)?, false))
 }
 
+/// In the order of their names. Of repeated names the last wins.
+fn members_by_name<'a>(call: &Call<'_>, object: &'a str) -> Outcome<Members<'a>> {
+    let mut members = Members::new();
+    for member in json::children(object) {
+        call.budget.work(COST_PER_SET_ELEMENT)?;
+        members.push((member.name(), View::of(Some(member.value))));
+    }
+    members.reverse();
+    members.sort_by(|one, other| one.0.cmp(&other.0));
+    members.dedup_by(|one, other| one.0 == other.0);
+    Ok(members)
+}
+
 /// Whether every member of `part` is equal to the same member of `object`.
-fn has_members(call: &Call<'_>, object: &str, part: &str) -> Outcome<bool> {
-    for member in json::children(part) {
-        call.budget.work(object.len() + part.len())?;
+fn has_members(call: &Call<'_>, object: &str, part: &Members<'_>) -> Outcome<bool> {
+    call.budget.work(object.len() + part.len())?;
+    let mut found = SmallVec::<[_; 4]>::from_elem(None, part.len());
+    for member in json::children(object) {
         let name = member.name();
-        let [actual, wanted] = [object, part].map(|json| View::of(json::member(json, &name)));
-        if actual.equals(&wanted, call.budget)? != Some(true) {
+        if let Ok(place) = part.binary_search_by(|(wanted, _)| wanted.cmp(&name)) {
+            found[place] = Some(member.value);
+        }
+    }
+    for (actual, (_, wanted)) in found.into_iter().zip(part) {
+        if View::of(actual).equals(wanted, call.budget)? != Some(true) {
             return Ok(false);
         }
     }

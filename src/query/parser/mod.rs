@@ -229,7 +229,7 @@ fn source(input: &mut Input<'_>) -> Parsed<Source> {
         Origin::Path(path) => Name { text: implied_name(path).unwrap_or_default(), offset },
         Origin::Subquery(_) => Name::default(),
     });
-    Ok(Source { alias, level: 0, origin, iterates })
+    Ok(Source { alias, level: 0, origin, iterates, invariant_count: 0 })
 }
 
 fn alias(input: &mut Input<'_>) -> Parsed<Option<Name>> {

@@ -8,6 +8,7 @@ use super::{joined, pages, rows, store};
 fn an_undefined_argument_is_no_answer() {
     check(
         r#"
+        [ARRAY_CONTAINS([{a: 1}], {}, true), ARRAY_CONTAINS([{a: 1}], {a: 1, b: null}, true), ARRAY_CONTAINS([1, {b: [2], c: 0, a: 1}], {a: 1, b: [2]}, true)] => [true,false,true]
         [NOT ARRAY_CONTAINS([1], c.missing), ARRAY_CONTAINS([], c.missing), ARRAY_CONTAINS([{}], c.missing, true)] => []
         [ARRAY_CONTAINS_ANY([1], c.missing, 2), ARRAY_CONTAINS_ALL([1], 1, c.missing), CONTAINS_ANY_CS('a', 'b', 1)] => []
         [ARRAY_CONTAINS_ANY([1], c.missing, 1), ARRAY_CONTAINS_ALL([1], c.missing, 2), ARRAY_CONTAINS([1], 1, c.missing)] => [true,false,true]

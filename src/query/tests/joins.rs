@@ -146,3 +146,35 @@ fn only_the_filter_on_the_items_pins_the_partition() {
         assert_eq!(partitions(text, "/p"), expected, "{text}");
     }
 }
+
+#[test]
+fn what_a_loop_keeps_follows_the_loops_around_it() {
+    check(
+        r#"
+        SELECT VALUE c.id || t || l.sku FROM c JOIN t IN c.tags JOIN l IN c.lines => "axjam" "axtea" "ayjam" "aytea"
+        SELECT VALUE c.n * 100 + l.qty * 10 + n FROM c JOIN l IN c.lines JOIN n IN [l.qty, 0] => 110 111 120 122 350 355
+        SELECT VALUE ARRAY(SELECT VALUE t || l.sku FROM t IN c.tags) FROM c JOIN l IN c.lines => ["xjam","yjam"] ["xtea","ytea"] []
+        SELECT VALUE l.qty + (SELECT VALUE SUM(m.qty + c.n) FROM m IN c.lines) FROM c JOIN l IN c.lines => 13 6 7
+        SELECT VALUE ARRAY(SELECT VALUE COUNT(1) + n FROM t IN c.tags GROUP BY t) FROM c JOIN n IN [c.n, 5] WHERE c.n = 1 => [2,2] [6,6]
+        SELECT VALUE ARRAY(SELECT VALUE l.sku || "!" FROM n IN [1, 2]) FROM l IN c.lines GROUP BY l.sku => ["jam!","jam!"] ["tea!","tea!"]
+        SELECT VALUE COUNT(1) FROM (SELECT DISTINCT VALUE RAND() * 2 FROM c JOIN l IN c.lines) => 3
+        SELECT VALUE l.qty FROM c JOIN l IN c.lines WHERE l.qty > 0 OR (SELECT VALUE n FROM n IN [1, 2]) => 1 2 5
+        "#,
+    );
+}
+
+#[test]
+fn what_a_loop_does_not_change_is_read_once() {
+    let lines = Vec::from_iter((0..20_000).map(|number| format!(r#"{{"sku":"s{number}","qty":{}}}"#, number % 10)));
+    let order = format!(r#"{{"status":"paid","least":5,"lines":[{}]}}"#, lines.join(","));
+    let items = store([format!(r#"{{"sale":{order},"sales":[{order}]}}"#)]);
+    for rest in [
+        "l IN c.sale.lines WHERE c.sale.status = 'paid' AND l.qty > 5",
+        "l IN c.sale.lines WHERE l.qty > ARRAY_LENGTH(c.sale.lines) / 4000",
+        "l IN c.sale.lines WHERE l.qty > (SELECT VALUE MAX(m.qty) - 4 FROM m IN c.sale.lines)",
+        "l IN c.sale.lines WHERE EXISTS(SELECT 1 FROM n IN [0] WHERE c.sale.least + n < l.qty)",
+        "s IN c.sales JOIN l IN s.lines WHERE l.qty > s.least",
+    ] {
+        assert_eq!(rows(&format!("SELECT VALUE COUNT(1) FROM c JOIN {rest}"), &items).expect(rest), ["8000"], "{rest}");
+    }
+}

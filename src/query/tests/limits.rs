@@ -270,3 +270,16 @@ fn gathering_later_rows_does_not_use_up_the_work_that_a_page_needs() {
         assert!(page.rows == ["1000"; 3] && page.resume.is_some() && sequel.unwrap().is_cut_short(), "{text}");
     }
 }
+
+#[test]
+fn a_partial_match_reads_a_wide_object_once() {
+    let members = Vec::from_iter((0..20_000).map(|number| format!(r#""p{number}":{number}"#))).join(",");
+    // Of repeated names the last wins, on both sides.
+    let items = store([(0, 0), (0, 1), (1, 0)].map(|(held, wanted)| {
+        format!(r#"{{"a":[{{"x":2,{members},"x":{held}}}],"part":{{"x":3,{members},"x":{wanted}}}}}"#)
+    }));
+    assert_eq!(
+        rows("SELECT VALUE ARRAY_CONTAINS(c.a, c.part, true) FROM c", &items).unwrap(),
+        ["true", "false", "false"]
+    );
+}
