@@ -9,8 +9,10 @@
 use sha2::{Digest, Sha256};
 use smallvec::{SmallVec, smallvec};
 
+use super::QueryError;
 use super::budget::Budget;
 use super::item::{ItemView, PROPERTIES_WITHOUT_BODY, Stored};
+use super::members::Members;
 use super::order::{self, Tag};
 use crate::model::{
     self, Body, Error, Header, IndexPath, PathStep, Reason, SecondaryIndex, Settings, json, limits, quote,
@@ -21,6 +23,8 @@ pub(super) const EXACT_BYTES: usize = 96;
 const DIGEST_BYTES: usize = 16;
 /// No byte of a string's encoding is this high, so a cut string sorts after the one that ends there.
 const CUT: u8 = u8::MAX;
+/// A smaller one is as quick to parse again.
+const LARGE_OBJECT_BYTES: usize = 512;
 
 /// What an item has in the maintained indexes of its shard.
 #[derive(Default)]
@@ -46,16 +50,23 @@ impl Entries {
     ) -> Self {
         let mut entries = Self::default();
         let view = ItemView::of_item(Stored::Parts(settings, header, body), Self::need_body(settings), None).ok();
+        let mut parents = Parents::default();
         for index in indexes {
             match view.as_ref().filter(|_| !body.0.is_empty() || !reads_body(index)) {
                 None => entries.values.push(damaged_value(index.id)),
-                Some(view) => {
-                    entries.refusals.extend(add(index, view, &mut entries.values).err().map(|error| (index.id, error)))
-                }
+                Some(view) => entries
+                    .refusals
+                    .extend(add(index, view, &mut parents, &mut entries.values).err().map(|error| (index.id, error))),
             }
         }
         entries.values.sort_unstable();
         entries
+    }
+
+    /// How many times a body may be parsed for them, beside the once that all paths share.
+    pub fn parse_count(settings: &Settings) -> usize {
+        let paths = settings.maintained_indexes().flat_map(|index| &index.definition.paths);
+        paths.map(|path| path.steps.len().saturating_sub(1)).sum()
     }
 
     pub fn need_body(settings: &Settings) -> bool {
@@ -132,7 +143,12 @@ fn reads_body(index: &SecondaryIndex) -> bool {
 }
 
 /// Adds nothing if it fails.
-fn add(index: &SecondaryIndex, item: &ItemView<'_>, all: &mut Vec<Vec<u8>>) -> model::Result<()> {
+fn add<'a>(
+    index: &'a SecondaryIndex,
+    item: &ItemView<'_>,
+    parents: &mut Parents<'a>,
+    all: &mut Vec<Vec<u8>>,
+) -> model::Result<()> {
     let refusal = |fault: &dyn std::fmt::Display| {
         let name = quote(&index.definition.name);
         Error::new(Reason::TooManyIndexEntries, format!("the index {name} cannot hold the item: {fault}"))
@@ -141,9 +157,10 @@ fn add(index: &SecondaryIndex, item: &ItemView<'_>, all: &mut Vec<Vec<u8>>) -> m
     let mut values: SmallVec<[Vec<u8>; 1]> = smallvec![Vec::with_capacity(32)];
     values[0].push(index.id);
     for IndexPath { steps, text } in &index.definition.paths {
-        let [PathStep::Name(first), steps @ ..] = &steps[..] else { continue };
+        let [PathStep::Name(first), ..] = &steps[..] else { continue };
         let (member, mut found) = (item.member(first, &budget).map_err(|error| refusal(&error))?, SmallVec::new());
-        find(member.as_deref(), steps, &mut found);
+        let (json, rest) = parents.descend(member.as_deref(), steps, &budget).map_err(|error| refusal(&error))?;
+        find(json, rest, &mut found);
         if found.len() > limits::INDEXED_ELEMENTS {
             return Err(refusal(&format!("it has over {} values at {text}", limits::INDEXED_ELEMENTS)));
         }
@@ -165,6 +182,32 @@ fn add(index: &SecondaryIndex, item: &ItemView<'_>, all: &mut Vec<Vec<u8>>) -> m
     values.dedup();
     all.extend(values);
     Ok(())
+}
+
+/// The large objects of one item that paths have led through, each with its path. Several indexes often go into the same.
+#[derive(Default)]
+struct Parents<'p>(Vec<(&'p [PathStep], Members)>);
+
+impl<'p> Parents<'p> {
+    /// From the value at a path's first step, follows it through large objects. Returns where it got to, and the steps left.
+    fn descend<'a>(
+        &mut self,
+        mut json: Option<&'a str>,
+        path: &'p [PathStep],
+        budget: &Budget,
+    ) -> Result<(Option<&'a str>, &'p [PathStep]), QueryError> {
+        let mut depth = 1;
+        while let Some(PathStep::Name(name)) = path.get(depth)
+            && let Some(object) = json.filter(|json| json.len() >= LARGE_OBJECT_BYTES && json.starts_with('{'))
+        {
+            let place = self.0.iter().position(|(known, _)| *known == &path[..depth]).unwrap_or_else(|| {
+                self.0.push((&path[..depth], Members::default()));
+                self.0.len() - 1
+            });
+            (json, depth) = (self.0[place].1.find(object, name, budget)?, depth + 1);
+        }
+        Ok((json, &path[depth..]))
+    }
 }
 
 /// Adds the values at a path, and stops soon after there are too many.

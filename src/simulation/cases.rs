@@ -231,6 +231,25 @@ fn a_long_patch_waits_in_the_slow_lane_and_holds_up_no_other_container() {
 }
 
 #[test]
+fn a_write_that_many_indexes_must_parse_waits_in_the_slow_lane() {
+    let rig = Rig::new(0);
+    let paths = Vec::from_iter((0..8).map(|number| format!("/wide/p{number}")));
+    let definition = IndexDefinition::new("wide", &paths, false).unwrap();
+    rig.call(rig.store.administer(&name(0), Admin::CreateIndex(definition), None, None)).unwrap();
+    for (bytes, is_fast) in [(100 << 10, true), (1 << 20, false)] {
+        let json = format!(r#"{{"id":"0000","part":0,"wide":{{"pad":"{}"}}}}"#, "x".repeat(bytes));
+        let (container, schema) = (name(0), schema(1));
+        let upsert = Action::Upsert(Document::parse(&json, &schema).unwrap());
+        let mut call = pin!(rig.store.write(&container, &schema, upsert.into()));
+        assert!(call.as_mut().now_or_never().is_none());
+        rig.store.actor().decide(Lane::Fast).unwrap().commit();
+        let outcome = call.as_mut().now_or_never();
+        assert_eq!(outcome.is_some(), is_fast);
+        outcome.unwrap_or_else(|| rig.call(call)).unwrap();
+    }
+}
+
+#[test]
 fn a_pull_that_goes_back_to_waiting_gives_up_the_room_for_its_reply() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let (_entered, rig) = (runtime.enter(), Rig::new(0));

@@ -2,19 +2,21 @@
 
 use std::slice;
 
-use super::{Turn, share::KEY_COST, slot::Slot};
+use super::{Turn, items::FAST_BYTES, share::KEY_COST, slot::Slot};
 use crate::{
     model::{
         Body, Error, Header, IndexDefinition, IndexState, ItemKey, Name, Pass, Reason, Result, SecondaryIndex, Shard,
         limits, quote,
     },
     query::entry::Entries,
-    storage::{Effect, EntryChange},
+    storage::{Effect, EntryChange, Lane},
     store::cut::cut,
 };
 
 /// A number's or a short string's, in an index.
 const TYPICAL_VALUE_BYTES: usize = 16;
+/// Parsing a byte is this many times less work than writing it.
+const PARSING_DISCOUNT: usize = 4;
 
 pub(super) fn create(turns: &mut [Turn], definition: &IndexDefinition) -> Result<()> {
     let settings = &turns[0].shard.settings;
@@ -76,7 +78,7 @@ impl Turn<'_> {
             return Ok(());
         }
         let settings = self.shard.settings.clone();
-        let Entries { values, mut refusals } = Entries::of(&settings, header, body);
+        let Entries { values, mut refusals } = self.entries_of(header, body)?;
         refusals.pop().map_or(Ok(()), |(_, refusal)| Err(refusal))?;
         for index in settings.maintained_indexes() {
             if self.find_duplicate(index, &header.key, &values)?.is_some() {
@@ -154,7 +156,7 @@ impl Turn<'_> {
             if slot.entries.is_some() && slot.stored != slot.present {
                 continue;
             }
-            let Entries { values, refusals } = Entries::of(&self.shard.settings, &header, &body);
+            let Entries { values, refusals } = self.entries_of(&header, &body)?;
             let id = || quote(stored.key.id());
             if self.live(&stored.key).is_some() {
                 refusals
@@ -178,6 +180,15 @@ impl Turn<'_> {
         self.bytes += bytes;
         // Items that this turn creates are not in the scan, and were indexed as they were written.
         Ok(headers.pop().filter(|_| !is_last).map(|last| last.key))
+    }
+
+    fn entries_of(&mut self, header: &Header, body: &Body) -> Result<Entries> {
+        let cost = body.0.len() * Entries::parse_count(&self.shard.settings) / PARSING_DISCOUNT;
+        if self.share.lane == Lane::Fast && cost > FAST_BYTES {
+            return Err(Error::slow_path());
+        }
+        self.bytes += cost;
+        Ok(Entries::of(&self.shard.settings, header, body))
     }
 
     fn fail_build(&mut self, id: u8, failure: String) {

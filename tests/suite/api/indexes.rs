@@ -51,6 +51,21 @@ async fn an_index_is_built_in_every_shard_survives_a_restart_and_is_deleted() {
 }
 
 #[tokio::test]
+async fn paths_into_one_object_find_their_own_values_whatever_its_size() {
+    let node = Node::with_default(None).await;
+    node.create_index("i", &["/a/x", "/a/b/x", "/b/x", "/a/b/y/[]"], false).await;
+    let item = |(id, bytes): (usize, usize)| {
+        let pad = format!(r#""pad":"{}""#, "x".repeat(bytes));
+        format!(r#"{{"id":"{id}","a":{{"x":0,"b":{{{pad},"x":2,"y":[4]}},"x":1}},"b":{{{pad},"x":3}}}}"#)
+    };
+    node.load([0, 1000, 100_000].into_iter().enumerate().map(item)).await;
+    let text = "SELECT VALUE c.id FROM c WHERE c.a.x = 1 AND c.a.b.x = 2 AND c.b.x = 3 AND ARRAY_CONTAINS(c.a.b.y, 4)";
+    assert_eq!(query(&node, text).await.unwrap().rows, [r#""0""#, r#""1""#, r#""2""#]);
+    // An item that was read and did not match would cost more.
+    assert_eq!(query(&node, &text.replace("= 3", "= 2")).await.unwrap().request_charge, 1.0);
+}
+
+#[tokio::test]
 async fn a_bad_definition_is_refused() {
     let node = Node::with_default(None).await;
     let many = ["/a", "/b", "/c", "/d", "/e", "/f", "/g", "/h", "/i"];
