@@ -74,6 +74,12 @@ impl Accumulator {
         Ok(())
     }
 
+    /// For `MIN` or `MAX`: where its value lies in an order that has the best one first.
+    pub fn position(&self) -> Option<Vec<u8>> {
+        let (_, encoded) = self.kept.as_ref()?;
+        Some(encoded.iter().map(|byte| if self.aggregate == Aggregate::Maximum { !byte } else { *byte }).collect())
+    }
+
     /// For a count, which need not see the values.
     pub fn add_unseen(&mut self, count: u64) {
         self.count += count;

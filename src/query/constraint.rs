@@ -3,6 +3,7 @@
 //! It reads only the parts of the filter that `AND` joins, and passes over any that it does not understand. So
 //! a constraint may let through more than the filter does, and never less.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::order::{self, Tag};
@@ -14,6 +15,9 @@ use crate::model::{PathStep, json, prefixed};
 const MAX_CONSTRAINTS: usize = 256;
 /// The same for the values in the branches of an `OR`. No plan lists so many.
 const MAX_ALTERNATIVE_VALUES: usize = 64 << 10;
+/// How many `OR`s are noted for a union of indexes, and how many branches each may have.
+const MAX_DISJUNCTIONS: usize = 4;
+const MAX_UNITED_BRANCHES: usize = 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Subject {
@@ -54,11 +58,14 @@ pub struct Analysis<'a> {
     pub constraints: Vec<Constraint>,
     /// The equalities in each branch of the longest `OR` of the filter. Every item that passes meets those of some branch.
     pub branches: Vec<Vec<Constraint>>,
+    /// The same for each short `OR`, with all the constraints of each branch.
+    pub disjunctions: Vec<Vec<Vec<Constraint>>>,
 }
 
 impl<'a> Analysis<'a> {
     pub fn of(statement: &Statement, scope: Scope<'a>) -> Self {
-        let mut analysis = Self { scope, variables: Vec::new(), constraints: Vec::new(), branches: Vec::new() };
+        let (variables, constraints, branches, disjunctions) = Default::default();
+        let mut analysis = Self { scope, variables, constraints, branches, disjunctions };
         analysis.statement(statement);
         analysis
     }
@@ -99,16 +106,21 @@ impl<'a> Analysis<'a> {
 
     /// A subject that has one of some values in every branch of an `OR` has one of them all. So a list of
     /// keys, such as `(c.id = 'a' AND c.user = 1) OR (c.id = 'b' AND c.user = 2)`, names its partitions.
-    fn alternatives(&mut self, mut part: Part<'_>) {
-        let mut others = Vec::new();
-        while let [earlier @ .., Step { operator: Operator::Or, operands, .. }] = part.steps {
-            others.extend(operands.iter().map(Part::from));
-            part.steps = earlier;
-        }
-        let mut common = self.equalities(part);
+    fn alternatives(&mut self, part: Part<'_>) {
+        let mut parts = Vec::new();
+        self.list_branches(part, &mut parts);
+        let (first, others) = match &parts[..] {
+            [] => return,
+            [only] => return self.conjunction(*only),
+            [first, others @ ..] => (self.of_branch(*first), others),
+        };
+        let mut united = (others.len() < MAX_UNITED_BRANCHES).then(|| vec![first.clone()]);
+        let mut common = equalities(first);
         let (mut branches, mut value_count) = (vec![as_constraints(common.clone())], 0);
         for other in others {
-            let mut found = self.equalities(other);
+            let found = self.of_branch(*other);
+            united.iter_mut().for_each(|united| united.push(found.clone()));
+            let mut found = equalities(found);
             value_count += found.iter().map(|(_, values)| values.len()).sum::<usize>();
             // With only one subject, the constraint says all that the branches do.
             if common.len() > 1 {
@@ -118,7 +130,7 @@ impl<'a> Analysis<'a> {
                 let place = found.iter().position(|(other, _)| other == subject);
                 place.map(|place| values.extend(found.swap_remove(place).1)).is_some()
             });
-            if common.is_empty() || value_count > MAX_ALTERNATIVE_VALUES {
+            if (common.is_empty() && united.is_none()) || value_count > MAX_ALTERNATIVE_VALUES {
                 return;
             }
         }
@@ -126,16 +138,27 @@ impl<'a> Analysis<'a> {
             self.branches = branches;
         }
         self.constraints.extend(as_constraints(common));
+        self.disjunctions.extend(united.filter(|_| self.disjunctions.len() < MAX_DISJUNCTIONS));
     }
 
-    fn equalities(&mut self, part: Part<'_>) -> Vec<(Subject, Vec<String>)> {
+    /// It leaves out those that no item can pass by, as the first of `@status = null OR c.status = @status` may be.
+    fn list_branches<'p>(&self, mut part: Part<'p>, branches: &mut Vec<Part<'p>>) {
+        while let [earlier @ .., Step { operator: Operator::Or, operands, .. }] = part.steps {
+            operands.iter().for_each(|operand| self.list_branches(operand.into(), branches));
+            part.steps = earlier;
+        }
+        let is_never_true = self.evaluated(part).is_some_and(|value| value.as_deref() != Some("true"));
+        branches.extend((!is_never_true).then_some(part));
+    }
+
+    fn of_branch(&mut self, part: Part<'_>) -> Vec<Constraint> {
         // An `OR` inside a branch says nothing of the items that pass by another.
-        let (start, branches) = (self.constraints.len(), std::mem::take(&mut self.branches));
+        let (start, branches, count) =
+            (self.constraints.len(), std::mem::take(&mut self.branches), self.disjunctions.len());
         self.conjunction(part);
         self.branches = branches;
-        let equality =
-            |(subject, values)| if let Values::OneOf(values) = values { Some((subject, values)) } else { None };
-        self.constraints.drain(start..).filter_map(equality).collect()
+        self.disjunctions.truncate(count);
+        self.constraints.split_off(start)
     }
 
     fn test(&self, part: Part<'_>) -> Option<Constraint> {
@@ -144,6 +167,9 @@ impl<'a> Analysis<'a> {
             (None, Term::Call(function, arguments, _)) => return self.call(function.name, arguments),
             _ => return Some((self.subject(part)?, Values::OneOf(vec!["true".to_owned()]))),
         };
+        if last.operator == Operator::Not {
+            return Some((self.subject(left)?, Values::OneOf(vec!["false".to_owned()])));
+        }
         let operands = || last.operands.iter().map(|operand| self.constant(operand.into())).collect::<Option<Vec<_>>>();
         let (subject, operands, is_mirrored) = match (self.subject(left), &last.operands[..]) {
             (Some(subject), _) => (subject, operands()?, false),
@@ -183,6 +209,8 @@ impl<'a> Analysis<'a> {
             ("IS_DEFINED" | "IS_NUMBER", Some(Subject::ExpireTime)) => {
                 Some((Subject::ExpireTime, Values::Within(self.equal_to("0")?.1)))
             }
+            ("IS_NULL", Some(subject)) => Some((subject, Values::OneOf(vec!["null".to_owned()]))),
+            ("StringEquals", Some(subject)) if is_exact() => Some((subject, Values::OneOf(vec![constant(1)?]))),
             ("STARTSWITH", Some(subject)) if is_exact() => {
                 Some((subject, self.starting_with(&json::unquote(&constant(1)?)?)?))
             }
@@ -226,9 +254,14 @@ impl<'a> Analysis<'a> {
 
     /// Its JSON text, if it is defined and the same for every item.
     fn constant(&self, part: Part<'_>) -> Option<String> {
+        self.evaluated(part)?
+    }
+
+    /// Its value, which may be undefined, if that is known to be the same for every item.
+    fn evaluated(&self, part: Part<'_>) -> Option<Option<String>> {
         let expression =
             is_constant(part).then(|| Expression { steps: part.steps.to_vec(), ..part.first.clone().into() })?;
-        Some(self.scope.evaluate(&expression).ok()??.into_owned())
+        Some(self.scope.evaluate(&expression).ok()?.map(Cow::into_owned))
     }
 
     /// The encodings that are equal to a scalar, and those that it can be compared with.
@@ -247,6 +280,29 @@ impl<'a> Analysis<'a> {
         encoded.pop();
         Some(Values::Within(prefixed(encoded)))
     }
+}
+
+/// The fewest values that any constraint lists for a path.
+pub fn one_of<'a>(constraints: &'a [Constraint], path: &[PathStep]) -> Option<&'a [String]> {
+    let lists = constraints.iter().filter_map(|constraint| match constraint {
+        (Subject::Path(steps), Values::OneOf(list)) if steps == path => Some(&list[..]),
+        _ => None,
+    });
+    lists.min_by_key(|list| list.len())
+}
+
+/// What the ranges on a subject have in common. That means nothing for the elements of an array.
+pub fn within(constraints: &[Constraint], subject: &Subject) -> Option<Encodings> {
+    let ranges = constraints.iter().filter_map(|constraint| match constraint {
+        (each, Values::Within(range)) if each == subject => Some(range.clone()),
+        _ => None,
+    });
+    ranges.reduce(|one, other| one.start.max(other.start)..one.end.min(other.end))
+}
+
+fn equalities(constraints: Vec<Constraint>) -> Vec<(Subject, Vec<String>)> {
+    let equality = |(subject, values)| if let Values::OneOf(values) = values { Some((subject, values)) } else { None };
+    constraints.into_iter().filter_map(equality).collect()
 }
 
 fn as_constraints(equalities: Vec<(Subject, Vec<String>)>) -> Vec<Constraint> {

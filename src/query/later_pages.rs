@@ -34,6 +34,9 @@ impl Run {
     /// would change nothing in its page, it ends any sequel there and returns true, and the scan must end.
     pub fn try_end_before(&mut self, bound: &[u8]) -> bool {
         let Some(stage) = self.stages.first_mut() else { return false };
+        if self.query.extreme().is_some() {
+            return stage.best_position().is_some_and(|best| &best[..] <= bound);
+        }
         let ends = stage.end_mut().is_some_and(|end| end.as_deref().is_some_and(|end| end <= bound));
         if ends && let Some(sequel) = &mut stage.sequel {
             sequel.cut_at(bound);

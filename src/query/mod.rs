@@ -15,7 +15,7 @@
 //! server, and is not disturbed when other items come and go.
 //!
 //! A [`Plan`] says which items the caller need push: from what the filter says of them (`constraint`), and from
-//! what the secondary indexes hold (`entry`). A query that must read all of them passes over most by their text
+//! what the secondary indexes hold (`entry`, `index_access`). A query that must read all of them passes over most by their text
 //! (`prefilter`), and leaves a [`Sequel`] for its later pages.
 //!
 //! Everything has a limit: the text, its nesting, the work on one item (`budget`), the memory of a
@@ -30,6 +30,7 @@ pub mod entry;
 mod error;
 mod evaluate;
 mod function;
+mod index_access;
 mod invariants;
 mod item;
 mod later_pages;
@@ -62,9 +63,10 @@ mod tests;
 pub use budget::Allowance;
 pub use condition::{Condition, Conditions};
 pub use error::QueryError;
+pub use index_access::{IndexAccess, IndexOrder};
 pub use item::Stored;
 pub use page::Page;
-pub use plan::{Access, IndexAccess, IndexOrder, Plan};
+pub use plan::{Access, Plan};
 pub use precompute::Precomputer;
 pub use precomputed::Values;
 pub use prepared::{Query, Resources, selects_value};

@@ -3,7 +3,7 @@
 use super::aggregate::Aggregate;
 use super::budget::Allowance;
 use super::item::PROPERTIES_WITHOUT_BODY;
-use super::syntax::{Operator, Origin, Parameter, Slot, Statement, Term};
+use super::syntax::{Expression, Operator, Origin, Parameter, Slot, Statement, Term};
 use super::{QueryError, lexer, limits, parser};
 use crate::model::{ContainerRid, KeySpan};
 
@@ -114,6 +114,17 @@ impl Query {
             && statement.grouping.is_none()
             && !statement.order_by.is_empty()
             && (!statement.distinct || statement.sorts_by_selected())
+    }
+
+    /// If all that it needs of the items is one `MIN` or `MAX`: the argument, and whether it is the latter.
+    pub(super) fn extreme(&self) -> Option<(&Expression, bool)> {
+        let grouping =
+            self.statement.grouping.as_ref().filter(|_| self.is_one_aggregate() && self.subqueries.is_empty())?;
+        let [Slot { aggregate: aggregate @ (Aggregate::Minimum | Aggregate::Maximum), argument }] = &grouping.slots[..]
+        else {
+            return None;
+        };
+        Some((argument, *aggregate == Aggregate::Maximum))
     }
 
     /// Whether all that it needs of the items is how many there are.

@@ -79,7 +79,7 @@ impl Run {
 
     /// The most rows that the page can use.
     pub fn demand(&self) -> usize {
-        self.pager.demand()
+        if self.query.extreme().is_some() { 1 } else { self.pager.demand() }
     }
 
     /// How many rows the page has returned or skipped so far.

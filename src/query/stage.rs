@@ -109,6 +109,11 @@ impl Stage {
         }
     }
 
+    /// For a statement that is one `MIN` or `MAX`: the position of the best value so far.
+    pub fn best_position(&self) -> Option<Vec<u8>> {
+        self.groups.as_ref()?.first()?.0.first()?.position()
+    }
+
     /// Makes the last stage hold the rows of as many pages as fit.
     pub fn widen(&mut self) {
         match (&mut self.sorter, &mut self.groups) {

@@ -59,6 +59,10 @@ impl<T: Weigh> Window<T> {
         self.end.is_some()
     }
 
+    pub fn first(&self) -> Option<&T> {
+        self.entries.values().next()
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }

@@ -172,6 +172,15 @@ impl View {
         self.parts.binary_search_by_key(&number, |part| part.shard.name().number).ok()
     }
 
+    /// Those of some prefixes of keys under which a part may have items. An empty prefix is all of the container.
+    pub fn prefixes_in<'a>(&self, part: usize, prefixes: &'a [Vec<u8>]) -> Vec<&'a Vec<u8>> {
+        let has_items = self.parts[part].shard.state.items.count > 0;
+        prefixes
+            .iter()
+            .filter(|prefix| has_items && (prefix.is_empty() || self.part_of(prefix) == Some(part)))
+            .collect()
+    }
+
     /// Has remote storage fetch some items in one round trip. Each comes with the index of its part.
     pub fn read_ahead<'a>(&self, items: impl Iterator<Item = (usize, &'a ItemKey)>, with_body: bool) {
         if self.snapshot.is_remote() {

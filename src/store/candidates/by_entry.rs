@@ -12,7 +12,7 @@ use std::{
 use super::entries::{OrderedEntries, SHORTEST_READ};
 use crate::{
     model::{ItemKey, Result, prefixed},
-    query::{IndexAccess, IndexOrder, entry},
+    query::{IndexAccess, IndexOrder},
     storage::Entry,
     store::view::View,
 };
@@ -43,12 +43,9 @@ impl MergedEntries {
     pub fn new(parts: Range<usize>, index: &IndexAccess, order: IndexOrder, after: &[u8]) -> Self {
         let unordered = IndexOrder { skipped: 0, count: 0, is_descending: false, settles_ties: false };
         let of_part = |part| {
-            let damaged = OrderedEntries::new(part, prefixed(entry::damaged_value(index.id)), unordered, &[]);
-            index
-                .ranges
-                .iter()
-                .map(move |range| OrderedEntries::new(part, range.clone(), order, after))
-                .chain([damaged])
+            let damaged =
+                index.damaged_values().map(move |value| OrderedEntries::new(part, prefixed(value), unordered, &[]));
+            index.ranges.iter().map(move |range| OrderedEntries::new(part, range.clone(), order, after)).chain(damaged)
         };
         let spread = (parts.len() * index.ranges.len()).max(1);
         let (bounds, waiting) = Default::default();

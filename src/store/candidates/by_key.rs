@@ -6,10 +6,10 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use super::entries::{SHORTEST_READ, take_first};
+use super::entries::{SHORTEST_READ, of_value, take_first};
 use crate::{
-    model::{Header, ItemKey, Result, prefixed},
-    query::{Access, Run, entry},
+    model::{Header, ItemKey, Result},
+    query::{Access, IndexAccess, Run},
     store::view::View,
 };
 
@@ -26,6 +26,23 @@ pub struct ByKey {
     next_ahead_count: usize,
 }
 
+#[derive(Clone, Copy)]
+pub enum Through<'a> {
+    Scan,
+    Keys(&'a [ItemKey]),
+    Points(&'a IndexAccess),
+}
+
+impl<'a> From<&'a Access> for Through<'a> {
+    fn from(access: &'a Access) -> Self {
+        match access {
+            Access::Keys(keys) => Self::Keys(keys),
+            Access::Index(index) if index.are_points => Self::Points(index),
+            Access::Scan | Access::Counters | Access::Index(_) | Access::Deadlines { .. } => Self::Scan,
+        }
+    }
+}
+
 enum Work {
     Scan { part: usize, prefix: Vec<u8>, after: Option<ItemKey> },
     Merge { part: usize, lists: Vec<List> },
@@ -40,7 +57,7 @@ struct List {
 }
 
 impl ByKey {
-    pub fn new(view: &View, access: &Access, prefixes: &[Vec<u8>], run: &Run) -> Result<Self> {
+    pub fn new(view: &View, through: Through, prefixes: &[Vec<u8>], run: &Run) -> Self {
         let after = run.position().filter(|_| run.streams()).map(ItemKey::from_bytes);
         let first = after.as_ref().and_then(|key| view.part_of(key.as_bytes())).unwrap_or(0);
         let mut work = VecDeque::new();
@@ -48,8 +65,7 @@ impl ByKey {
             let rank = |key: &[u8]| view.snapshot.rank(&ItemKey::from_bytes(key));
             let after = after.clone().filter(|_| part == first);
             let start = after.as_ref().map(|key| [rank(key.as_bytes()).as_bytes(), &[0]].concat()).unwrap_or_default();
-            let mut prefixes: Vec<_> =
-                prefixes.iter().filter(|prefix| prefix.is_empty() || view.part_of(prefix) == Some(part)).collect();
+            let mut prefixes = view.prefixes_in(part, prefixes);
             prefixes.sort_by_cached_key(|prefix| rank(prefix));
 
             let sorted = |keys: Vec<ItemKey>| {
@@ -59,25 +75,25 @@ impl ByKey {
                 keys.dedup();
                 vec![List { keys: keys.into(), unread: Range::default() }]
             };
-            let of_value = |value: &[u8], prefix: &[u8]| {
-                let range = prefixed([value, rank(prefix).as_bytes()].concat());
+            let list_of = |value: &[u8], prefix: &[u8]| {
+                let range = of_value(view, value, prefix);
                 List { keys: VecDeque::new(), unread: range.start.max([value, &start].concat())..range.end }
             };
-            let lists = match access {
-                _ if prefixes.is_empty() || view.parts[part].shard.state.items.count == 0 => continue,
-                Access::Keys(keys) => Some(sorted(
+            let lists = match through {
+                _ if prefixes.is_empty() => continue,
+                Through::Keys(keys) => Some(sorted(
                     keys.iter().filter(|key| view.part_of(key.as_bytes()) == Some(part)).cloned().collect(),
                 )),
-                Access::Index(index) if index.are_points => {
+                Through::Points(index) => {
                     let everywhere = Vec::new();
                     let prefixes = if index.pins_partition { vec![&everywhere] } else { prefixes.clone() };
                     let values = index
                         .ranges
                         .iter()
-                        .flat_map(|range| prefixes.iter().map(|prefix| of_value(&range.start, prefix)));
-                    Some(values.chain([of_value(&entry::damaged_value(index.id), &[])]).collect())
+                        .flat_map(|range| prefixes.iter().map(|prefix| list_of(&range.start, prefix)));
+                    Some(values.chain(index.damaged_values().map(|value| list_of(&value, &[]))).collect())
                 }
-                Access::Scan | Access::Counters | Access::Index(_) | Access::Deadlines { .. } => None,
+                Through::Scan => None,
             };
             match lists {
                 Some(lists) => work.push_back(Work::Merge { part, lists }),
@@ -88,7 +104,7 @@ impl ByKey {
                 })),
             }
         }
-        Ok(Self { work, ahead_count: 1, next_ahead_count: READ_AHEAD_GROWTH })
+        Self { work, ahead_count: 1, next_ahead_count: READ_AHEAD_GROWTH }
     }
 
     /// Up to about `limit` items of one shard, or `None` after the last.

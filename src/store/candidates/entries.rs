@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::{
-    model::{Result, prefixed},
+    model::{ItemKey, Result, prefixed},
     query::{IndexOrder, entry},
     storage::{Direction, Entry, Snapshot},
     store::view::View,
@@ -14,6 +14,11 @@ use crate::{
 
 /// The least that each of many ranges or streams reads at once.
 pub const SHORTEST_READ: usize = 8;
+
+/// The entries of one value whose keys start with `prefix`.
+pub fn of_value(view: &View, value: &[u8], prefix: &[u8]) -> Range<Vec<u8>> {
+    prefixed([value, view.snapshot.rank(&ItemKey::from_bytes(prefix)).as_bytes()].concat())
+}
 
 /// Reads the first entries of each range, and takes them off it. A range is empty once a read has come up short.
 /// Each comes with the index of its part in the view.

@@ -4,18 +4,18 @@
 //! that matched then and lasts comes once. One that has come to match since may be missed, as it is by a scan that
 //! has passed its key.
 
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
-use super::{deadlines::Deadlines, entries::take_first};
+use super::deadlines::Deadlines;
 use crate::{
-    model::{Header, Index, ItemKey, Result, prefixed},
-    query::{Access, Run, Sequel, SequelBuilder, SequelReader, entry},
+    model::{Header, Index, ItemKey, Result, Timestamp},
+    query::{Run, Sequel, SequelBuilder, SequelReader},
     store::view::View,
 };
 
 /// Reading and sorting this many entries costs about as much as judging one item.
 const ENTRIES_PER_ITEM: u64 = 16;
-const GATHERED_CHUNK: usize = 4096;
+pub const GATHERED_CHUNK: usize = 4096;
 
 /// Where a key stands in a scan: its shard, and then its rank.
 fn place(part: usize, rank: &ItemKey) -> Vec<u8> {
@@ -24,8 +24,11 @@ fn place(part: usize, rank: &ItemKey) -> Vec<u8> {
 
 /// The place up to which a query has had its items, if it streams and has had any.
 pub fn place_reached(view: &View, run: &Run) -> Option<Vec<u8>> {
-    let key = run.position().filter(|_| run.streams())?;
-    Some(place(view.part_of(key).unwrap_or(0), &view.snapshot.rank(&ItemKey::from_bytes(key))))
+    Some(place_of(view, &ItemKey::from_bytes(run.position().filter(|_| run.streams())?)))
+}
+
+pub fn place_of(view: &View, key: &ItemKey) -> Vec<u8> {
+    place(view.part_of(key.as_bytes()).unwrap_or(0), &view.snapshot.rank(key))
 }
 
 /// A list that is being made.
@@ -42,36 +45,34 @@ impl KeyList {
         Self { sequel: SequelBuilder::new(after.as_deref(), None), after, room: Some(most) }
     }
 
-    /// Lists the keys of a plan that has a range.
-    pub fn of_range(view: &View, access: &Access, run: &Run) -> Result<Self> {
+    /// How many keys of a range are worth listing.
+    pub fn most_of_range(view: &View, run: &Run) -> u64 {
         // A page that streams costs a scan less, the more items match.
         let most = match run.streams() {
             true => (ENTRIES_PER_ITEM * view.item_count()).saturating_mul(run.demand() as u64).isqrt(),
             false => view.item_count() / 3,
         };
-        let mut list = Self::new(view, run, most.max(GATHERED_CHUNK as u64));
-        for part in list.after.as_ref().map_or(0, |after| after[0].into())..view.parts.len() {
-            let push = |list: &mut Self, key: &ItemKey| list.push(part, &view.snapshot.rank(key), key);
-            if let Access::Index(index) = access {
-                for mut range in index.ranges.iter().cloned().chain([prefixed(entry::damaged_value(index.id))]) {
-                    while !list.is_abandoned() && !range.is_empty() {
-                        let found = take_first(view, vec![(part, &mut range)], GATHERED_CHUNK)?;
-                        found.iter().flatten().for_each(|entry| push(&mut list, &entry.key));
-                    }
-                }
-            } else if let Access::Deadlines { range, .. } = access {
-                for mut stream in Index::ALL.into_iter().filter_map(|index| Deadlines::within(view, part, index, range))
-                {
-                    let mut has_more = true;
-                    while !list.is_abandoned() && has_more {
-                        let (headers, bound) = stream.next(view, GATHERED_CHUNK)?;
-                        headers.iter().for_each(|header| push(&mut list, &header.key));
-                        has_more = bound.is_some();
-                    }
+        most.max(GATHERED_CHUNK as u64)
+    }
+
+    pub fn of_deadlines(view: &View, range: &RangeInclusive<Timestamp>, run: &Run) -> Result<Self> {
+        let mut list = Self::new(view, run, Self::most_of_range(view, run));
+        for part in list.first_part()..view.parts.len() {
+            for mut stream in Index::ALL.into_iter().filter_map(|index| Deadlines::within(view, part, index, range)) {
+                let mut has_more = true;
+                while !list.is_abandoned() && has_more {
+                    let (headers, bound) = stream.next(view, GATHERED_CHUNK)?;
+                    headers.iter().for_each(|header| list.push(part, &view.snapshot.rank(&header.key), &header.key));
+                    has_more = bound.is_some();
                 }
             }
         }
         Ok(list)
+    }
+
+    /// The query has had all the items of the parts before this one.
+    pub fn first_part(&self) -> usize {
+        self.after.as_ref().map_or(0, |after| after[0].into())
     }
 
     /// Whether the query has had this item already.

@@ -295,7 +295,7 @@ impl Scan {
             run.push_count(expiry::count_live(&view)?)?;
         }
 
-        let may_list = may_prescan(&plan, &run) || (run.streams() && plan.has_range());
+        let may_list = may_prescan(&plan, &run) || (run.streams() && (plan.has_range() || !plan.rivals.is_empty()));
         let mut paging = match if may_list { Some(SequelKind::Items) } else { run.sequel_kind() } {
             Some(kind) => Some(Paging::new(sequels, request.identity(&view, &run), kind, &view, &run)?),
             None => None,

@@ -27,6 +27,7 @@ mod plans;
 mod pushes;
 mod queries;
 mod request_units;
+mod rivals;
 mod scans;
 mod seek;
 mod shards;

@@ -11,7 +11,7 @@ const INDEXES: [&[&str]; 7] =
     [&["/a"], &["/b", "/a"], &["/p", "/b"], &["/tags/[]"], &["/lines/[]/sku", "/b"], &["/c/d"], &["/_ts"]];
 
 /// `{x}` and `{y}` stand for random values.
-const FILTERS: [&str; 27] = [
+const FILTERS: [&str; 39] = [
     "true",
     "true",
     "c.a = {x}",
@@ -38,14 +38,30 @@ const FILTERS: [&str; 27] = [
     "EXISTS(SELECT VALUE l FROM l IN c.lines WHERE l.sku IN ({x}, {y}))",
     "ARRAY_CONTAINS(c.lines, {sku: {x}}, true) AND c.b = 1",
     "c.c.d AND c._ts > 0",
+    "NOT c.c.d AND c.b = 1",
+    "IS_NULL(c.a) OR StringEquals(c.a, {x})",
+    "c.b = 1 AND c.c.d = {x}",
+    "c.b = 2 AND ARRAY_CONTAINS(c.tags, {x}) AND c.a > {y}",
+    "c.b IN (0, 1) AND c.c.d >= {x}",
+    "c.p = 1 AND c.c.d = {x} AND ARRAY_CONTAINS(c.tags, {y})",
+    "c.a = {x} OR ARRAY_CONTAINS(c.tags, {y})",
+    "c.a < {x} OR (c.c.d = {y} OR c.a > {y})",
+    "c.p IN (1, 2) AND (c.a = {x} OR c.c.d = {y})",
+    "c.b = 1 AND (c.a = {x} OR c.c.d = {x})",
+    "c.a = {x} OR (c.share > 0.5 AND (c.c.d = {x} OR c.share < 0.6))",
+    "{x} = null OR {y} OR c.a = {x}",
     "EXPIRE_TIME(c) <= GetCurrentTimestamp() + 4000",
 ];
 
 /// `{f}` stands for a filter.
-const QUERIES: [&str; 14] = [
+const QUERIES: [&str; 18] = [
     "SELECT VALUE c.id FROM c WHERE {f}",
     "SELECT TOP 9 VALUE c.id FROM c WHERE {f}",
     "SELECT COUNT(1) AS n, SUM(c.share) AS sum FROM c WHERE {f}",
+    "SELECT VALUE MIN(c.a) FROM c WHERE {f}",
+    "SELECT VALUE MAX(c.c.d) FROM c WHERE {f}",
+    "SELECT VALUE MIN(c.b) FROM c WHERE {f}",
+    "SELECT TOP 3 VALUE c.id FROM c WHERE {f} ORDER BY c.c.d",
     "SELECT VALUE c.id FROM c WHERE {f} ORDER BY c.a",
     "SELECT VALUE c.id FROM c WHERE {f} ORDER BY c.a DESC",
     "SELECT VALUE c.id FROM c WHERE {f} ORDER BY c.a DESC OFFSET 5 LIMIT 20",
@@ -154,7 +170,7 @@ async fn every_plan_gives_the_rows_of_a_scan() {
             let (number, paths) = indexes.next().unwrap();
             client.create_index(&number.to_string(), paths, false).await;
             node.advance(700);
-            for _ in 0..30 {
+            for _ in 0..45 {
                 let filter = FILTERS
                     .choose(&mut random)
                     .unwrap()
@@ -164,19 +180,28 @@ async fn every_plan_gives_the_rows_of_a_scan() {
                 // The planner sees neither through the operator nor past the first sort key.
                 let hidden =
                     query.replace("{f}", &format!("(({filter}) ?? false)")).replace("ORDER BY ", "ORDER BY 0 + 0, ");
+                let hidden = hidden.replace("MIN(", "MIN(undefined ?? ").replace("MAX(", "MAX(undefined ?? ");
                 assert_eq!(client.explain(&hidden).await, "scan of the container");
                 let query = query.replace("{f}", &format!("({filter})"));
                 let plan = client.explain(&query).await;
                 let page_size = *[3, 17, 1000].choose(&mut random).unwrap();
+                // Of equal values that are spelt differently, `MIN` and `MAX` show any one.
+                let respell = |rows: Vec<String>| {
+                    Vec::from_iter(rows.into_iter().map(|row| if row == "1.0" { "1".into() } else { row }))
+                };
                 let (found, expected) = (
-                    rows(&client, &query, page_size, async || {}).await,
-                    rows(&client, &hidden, 1000, async || {}).await,
+                    respell(rows(&client, &query, page_size, async || {}).await),
+                    respell(rows(&client, &hidden, 1000, async || {}).await),
                 );
                 assert_eq!(found, expected, "seed {seed}, {plan}, pages of {page_size}: {query}");
-                *plans.entry(plan.replace(|letter: char| !letter.is_alphabetic(), "")).or_default() += 1;
+                for part in plan.split(';') {
+                    *plans.entry(part.replace(|letter: char| !letter.is_alphabetic(), "")).or_default() += 1;
+                }
             }
         }
-        for kind in ["indexvalue", "indexrange", "indexrangeinorder", "scanofpartitions", "scanofthecontainer"] {
+        let indexes =
+            ["indexvalue", "indexrange", "indexrangeinorder", "indexesvalues", "orindexvalue", "orindexrange"];
+        for kind in indexes.into_iter().chain(["scanofpartitions", "scanofthecontainer"]) {
             assert!(plans.contains_key(kind), "no query had the plan {kind}: {plans:?}");
         }
     }
@@ -192,7 +217,13 @@ async fn an_item_that_lasts_and_keeps_its_sort_key_comes_once_while_others_chang
         if let Some(paths) = paths {
             client.create_index(&paths[0][1..], &paths, false).await;
         }
-        for rest in ["ORDER BY c.a", "ORDER BY c.a DESC", "WHERE c.b >= 0", "WHERE c.b IN (0, 1, 2)"] {
+        let filters = [
+            "WHERE c.b >= 0",
+            "WHERE c.b IN (0, 1, 2)",
+            "WHERE c.b IN (0, 1, 2) AND c.a < 9",
+            "WHERE c.a < 3 OR c.b >= 0",
+        ];
+        for rest in ["ORDER BY c.a", "ORDER BY c.a DESC"].into_iter().chain(filters) {
             let churn = async || {
                 let others = (0..8).map(|_| random.random_range(0..80)).collect::<Vec<_>>();
                 let mut writes: Vec<_> = others.into_iter().map(|id| document(&mut random, id)).collect();

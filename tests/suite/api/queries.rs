@@ -41,9 +41,11 @@ async fn a_query_filters_groups_and_takes_parameters() {
 #[tokio::test]
 async fn an_equality_on_the_partition_key_reads_only_that_partition() {
     let node = orders().await;
-    for (filter, count, charge) in
-        [("c.user = 1.0 AND c.total > 3", "29", 30.0), ("c.user = 1 OR false", "30", 90.0), ("c.user = '1'", "0", 1.0)]
-    {
+    for (filter, count, charge) in [
+        ("c.user = 1.0 AND c.total > 3", "29", 30.0),
+        ("c.user = 1 OR c.other", "30", 90.0),
+        ("c.user = '1'", "0", 1.0),
+    ] {
         let reply = query(&node, &format!("SELECT VALUE COUNT(1) FROM c WHERE {filter}")).await.unwrap();
         assert_eq!((&*reply.rows[0], reply.request_charge), (count, charge), "{filter}");
     }
