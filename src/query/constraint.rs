@@ -18,12 +18,20 @@ const MAX_ALTERNATIVE_VALUES: usize = 64 << 10;
 /// How many `OR`s are noted for a union of indexes, and how many branches each may have.
 const MAX_DISJUNCTIONS: usize = 4;
 const MAX_UNITED_BRANCHES: usize = 16;
+/// Of an object that an element must match in part.
+const MAX_MATCHED_MEMBERS: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Subject {
     /// With an array on the way, it is true of at least one element.
     Path(Vec<PathStep>),
     ExpireTime,
+}
+
+impl Subject {
+    pub fn has_array(&self) -> bool {
+        matches!(self, Self::Path(steps) if steps.contains(&PathStep::EachElement))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +63,8 @@ pub struct Analysis<'a> {
     scope: Scope<'a>,
     /// The path that each level's variable stands for.
     variables: Vec<(usize, Vec<PathStep>)>,
+    /// For a variable that is the value of one expression: what holds if it is true. Its first use takes that.
+    tests: Vec<(usize, Vec<Constraint>)>,
     pub constraints: Vec<Constraint>,
     /// The equalities in each branch of the longest `OR` of the filter. Every item that passes meets those of some branch.
     pub branches: Vec<Vec<Constraint>>,
@@ -64,8 +74,8 @@ pub struct Analysis<'a> {
 
 impl<'a> Analysis<'a> {
     pub fn of(statement: &Statement, scope: Scope<'a>) -> Self {
-        let (variables, constraints, branches, disjunctions) = Default::default();
-        let mut analysis = Self { scope, variables, constraints, branches, disjunctions };
+        let (variables, tests, constraints, branches, disjunctions) = Default::default();
+        let mut analysis = Self { scope, variables, tests, constraints, branches, disjunctions };
         analysis.statement(statement);
         analysis
     }
@@ -76,9 +86,20 @@ impl<'a> Analysis<'a> {
 
     fn statement(&mut self, statement: &Statement) {
         for source in &statement.sources {
-            if let Origin::Path(path) = &source.origin
-                && let Some(Subject::Path(mut path)) = self.subject(path.into())
-            {
+            let value = match &source.origin {
+                Origin::Path(path) => path,
+                // An aggregate makes a row even of none, and so says nothing.
+                Origin::Subquery(inner) if inner.grouping.is_some() => continue,
+                Origin::Subquery(inner) => {
+                    self.statement(inner);
+                    &inner.projection
+                }
+            };
+            if !source.iterates {
+                let implied = self.of_branch(value.into());
+                self.tests.push((source.level, implied));
+            }
+            if let Some(Subject::Path(mut path)) = self.subject(value.into()) {
                 path.extend(source.iterates.then_some(PathStep::EachElement));
                 self.variables.push((source.level, path));
             }
@@ -93,13 +114,21 @@ impl<'a> Analysis<'a> {
         }
         match (part.first, part.steps) {
             _ if self.constraints.len() >= MAX_CONSTRAINTS => {}
-            // An aggregate makes a row even of none, and so says nothing.
+            (Term::Variable { level, .. }, [])
+                if let Some((_, implied)) = self.tests.iter_mut().rfind(|(each, _)| each == level) =>
+            {
+                self.constraints.append(implied);
+            }
             (Term::Subquery(Reduction::Exists, inner), []) if inner.grouping.is_none() => {
-                let count = self.variables.len();
+                let counts = (self.variables.len(), self.tests.len());
                 self.statement(inner);
-                self.variables.truncate(count);
+                self.variables.truncate(counts.0);
+                self.tests.truncate(counts.1);
             }
             (_, [.., Step { operator: Operator::Or, .. }]) => self.alternatives(part),
+            (Term::Call(function, arguments, _), []) if function.name.starts_with("ARRAY_CONTAINS") => {
+                self.constraints.extend(self.search(function.name, arguments).unwrap_or_default());
+            }
             _ => self.constraints.extend(self.test(part)),
         }
     }
@@ -138,7 +167,31 @@ impl<'a> Analysis<'a> {
             self.branches = branches;
         }
         self.constraints.extend(as_constraints(common));
+        self.constraints.extend(united.as_deref().map(|united| self.hulls(united)).unwrap_or_default());
         self.disjunctions.extend(united.filter(|_| self.disjunctions.len() < MAX_DISJUNCTIONS));
+    }
+
+    /// For each subject that some branch bounds: one range that covers it in all of them. So a query that pages by
+    /// `c.at > @at OR (c.at = @at AND c.id > @id)` starts at its place in an index.
+    fn hulls(&self, branches: &[Vec<Constraint>]) -> Vec<Constraint> {
+        let join = |one: Encodings, other: Encodings| one.start.min(other.start)..one.end.max(other.end);
+        let of_branch = |branch: &[Constraint], subject: &Subject| match (within(branch, subject), subject) {
+            (None, Subject::Path(path)) => {
+                let points = one_of(branch, path)?.iter().map(|json| Some(self.equal_to(json)?.0));
+                points.reduce(|one, other| Some(join(one?, other?)))?
+            }
+            (range, _) => range,
+        };
+        let mut hulls: Vec<Constraint> = Vec::new();
+        let bounded = branches.iter().flatten().filter(|(_, values)| matches!(values, Values::Within(_)));
+        for (subject, _) in bounded.take(MAX_UNITED_BRANCHES) {
+            if hulls.iter().all(|(known, _)| known != subject) {
+                let ranges = branches.iter().map(|branch| of_branch(branch, subject));
+                let hull = ranges.reduce(|one, other| Some(join(one?, other?))).flatten();
+                hulls.extend(hull.map(|hull| (subject.clone(), Values::Within(hull))));
+            }
+        }
+        hulls
     }
 
     /// It leaves out those that no item can pass by, as the first of `@status = null OR c.status = @status` may be.
@@ -204,7 +257,6 @@ impl<'a> Analysis<'a> {
     fn call(&self, name: &str, arguments: &[Expression]) -> Option<Constraint> {
         let constant = |place: usize| self.constant(arguments.get(place)?.into());
         let is_exact = || arguments.len() == 2 || constant(2).as_deref() == Some("false");
-        let elements = |path: Vec<PathStep>| [path, vec![PathStep::EachElement]].concat();
         match (name, self.subject(arguments.first()?.into())) {
             ("IS_DEFINED" | "IS_NUMBER", Some(Subject::ExpireTime)) => {
                 Some((Subject::ExpireTime, Values::Within(self.equal_to("0")?.1)))
@@ -214,28 +266,40 @@ impl<'a> Analysis<'a> {
             ("STARTSWITH", Some(subject)) if is_exact() => {
                 Some((subject, self.starting_with(&json::unquote(&constant(1)?)?)?))
             }
-            ("ARRAY_CONTAINS", Some(Subject::Path(path))) if is_exact() => {
-                Some((Subject::Path(elements(path)), Values::OneOf(vec![constant(1)?])))
-            }
-            // It matches by some of an object's members, and the first of them will do.
-            ("ARRAY_CONTAINS", Some(Subject::Path(path))) => {
-                let (part, mut path) = (constant(1).filter(|part| part.starts_with('{'))?, elements(path));
-                let name = json::children(&part).next()?.name().into_owned();
-                let value = json::member(&part, &name)?.to_owned();
-                path.push(PathStep::Name(name));
-                Some((Subject::Path(path), Values::OneOf(vec![value])))
-            }
-            ("ARRAY_CONTAINS", None) if is_exact() => {
-                let (subject, list) =
-                    (self.subject(arguments.get(1)?.into())?, constant(0).filter(|list| list.starts_with('['))?);
-                Some((subject, Values::OneOf(json::children(&list).map(|element| element.value.to_owned()).collect())))
-            }
-            ("ARRAY_CONTAINS_ANY", Some(Subject::Path(path))) if arguments.len() > 1 => Some((
-                Subject::Path(elements(path)),
-                Values::OneOf((1..arguments.len()).map(constant).collect::<Option<_>>()?),
-            )),
             _ => None,
         }
+    }
+
+    /// For `ARRAY_CONTAINS` and its kin.
+    fn search(&self, name: &str, arguments: &[Expression]) -> Option<Vec<Constraint>> {
+        let constant = |place: usize| self.constant(arguments.get(place)?.into());
+        let is_exact = arguments.len() == 2 || constant(2).as_deref() == Some("false");
+        let Some(Subject::Path(mut path)) = self.subject(arguments.first()?.into()) else {
+            let (subject, list) =
+                (self.subject(arguments.get(1)?.into())?, constant(0).filter(|list| list.starts_with('['))?);
+            let values = Vec::from_iter(json::children(&list).map(|element| element.value.to_owned()));
+            // Only an object can match in part.
+            let is_list = name == "ARRAY_CONTAINS" && (is_exact || values.iter().all(|json| !json.starts_with('{')));
+            return is_list.then(|| vec![(subject, Values::OneOf(values))]);
+        };
+        path.push(PathStep::EachElement);
+        let at = |names: &[PathStep], values| (Subject::Path([&path[..], names].concat()), Values::OneOf(values));
+        Some(match name {
+            "ARRAY_CONTAINS_ANY" if arguments.len() > 1 => {
+                vec![at(&[], (1..arguments.len()).map(constant).collect::<Option<_>>()?)]
+            }
+            "ARRAY_CONTAINS_ALL" => vec![at(&[], vec![constant(1)?])],
+            "ARRAY_CONTAINS" => match constant(1)? {
+                part if part.starts_with('{') && !is_exact => {
+                    let member = |name: Cow<str>| {
+                        Some(at(&[PathStep::Name(name.to_string())], vec![json::member(&part, &name)?.to_owned()]))
+                    };
+                    json::children(&part).take(MAX_MATCHED_MEMBERS).filter_map(|child| member(child.name())).collect()
+                }
+                element => vec![at(&[], vec![element])],
+            },
+            _ => return None,
+        })
     }
 
     fn subject(&self, Part { first, steps }: Part<'_>) -> Option<Subject> {
@@ -291,13 +355,15 @@ pub fn one_of<'a>(constraints: &'a [Constraint], path: &[PathStep]) -> Option<&'
     lists.min_by_key(|list| list.len())
 }
 
-/// What the ranges on a subject have in common. That means nothing for the elements of an array.
+/// What the ranges on a subject have in common. Different elements of an array may lie in each, so there it is the first.
 pub fn within(constraints: &[Constraint], subject: &Subject) -> Option<Encodings> {
     let ranges = constraints.iter().filter_map(|constraint| match constraint {
         (each, Values::Within(range)) if each == subject => Some(range.clone()),
         _ => None,
     });
-    ranges.reduce(|one, other| one.start.max(other.start)..one.end.min(other.end))
+    ranges
+        .take(if subject.has_array() { 1 } else { usize::MAX })
+        .reduce(|one, other| one.start.max(other.start)..one.end.min(other.end))
 }
 
 fn equalities(constraints: Vec<Constraint>) -> Vec<(Subject, Vec<String>)> {

@@ -46,7 +46,9 @@ pub struct IndexOrder {
 /// The order in which a query can stop once it has its first rows.
 #[derive(Default)]
 pub struct WantedOrder {
-    /// Empty if there is none. `true` is descending.
+    /// The start of every row's position, if the filter leaves the first sort keys only one value each.
+    pub pinned: Vec<u8>,
+    /// The sort keys after those. Empty if there is no such order. `true` is descending.
     pub keys: Vec<(Option<Subject>, bool)>,
     pub has_one_row_per_item: bool,
     /// As for `MIN`.
@@ -90,7 +92,7 @@ impl IndexAccess {
         }
         let order =
             (0..=equality_count).filter_map(|skipped| wanted.in_index(paths, skipped)).max_by_key(|order| order.count);
-        let next = paths.get(equality_count).filter(|path| !path.has_array());
+        let next = paths.get(equality_count);
         let bounds = next.and_then(|path| within(constraints, &Subject::Path(path.steps.clone()))).map(widened);
         let has_bounds = bounds.is_some();
         let skips_undefined = wanted.ignores_undefined && order.is_some_and(|order| order.skipped == equality_count);
@@ -120,6 +122,8 @@ impl IndexAccess {
         self.indexes.sort_unstable_by_key(|(id, _)| *id);
         self.indexes.dedup();
         self.ranges.extend(other.ranges);
+        self.ranges.sort_unstable_by(|one, other| (&one.start, &one.end).cmp(&(&other.start, &other.end)));
+        self.ranges.dedup();
         Self {
             are_points: self.are_points && other.are_points,
             order: None,
@@ -147,7 +151,10 @@ impl IndexAccess {
 
     /// Whether it uses a constraint that `other` does not, and so may have fewer entries.
     pub(super) fn may_beat(&self, other: &Self) -> bool {
-        let others = other.narrowed_by.as_deref().unwrap_or_default();
+        self.narrows_beyond(other.narrowed_by.as_deref().unwrap_or_default())
+    }
+
+    pub(super) fn narrows_beyond(&self, others: &[Vec<PathStep>]) -> bool {
         self.narrowed_by.as_ref().is_none_or(|paths| paths.iter().any(|path| !others.contains(path)))
     }
 }
@@ -190,7 +197,7 @@ impl fmt::Display for IndexAccess {
             formatter,
             "{noun} {}: {ranges}{}",
             names.join(", "),
-            if self.order.is_some() { ", in order" } else { "" }
+            if self.usable_order().is_some() { ", in order" } else { "" }
         )
     }
 }

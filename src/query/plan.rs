@@ -27,8 +27,10 @@ pub struct Plan {
     /// Every row is from one of these partitions or prefixes. `None` is all of the container.
     pub partitions: Option<Vec<PartitionKey>>,
     pub access: Access,
-    /// With an index: others that may have fewer entries for the query, the likeliest first.
+    /// Indexes that may give fewer candidates, the likeliest first.
     pub rivals: Vec<IndexAccess>,
+    /// What the position of every row starts with. The order of an index gives the rest.
+    pub pinned_position: Vec<u8>,
     /// Whether planning ran out of its budget, so that a larger one might give a narrower plan.
     pub is_hasty: bool,
 }
@@ -64,7 +66,8 @@ impl Query {
         now_millis: i64,
     ) -> Plan {
         if partition.is_none() && self.only_counts() {
-            return Plan { partitions: None, access: Access::Counters, rivals: Vec::new(), is_hasty: false };
+            let (partitions, rivals, pinned_position) = Default::default();
+            return Plan { partitions, access: Access::Counters, rivals, pinned_position, is_hasty: false };
         }
         // An index holds etags without the quotes that Cosmos DB's have.
         let has_etag =
@@ -74,7 +77,7 @@ impl Query {
         let constants = Constants { parameters: &self.parameters, now_millis, random_seed: 0 };
         let (statement, scope) = (self.scanning_statement(), Scope::new(constants, &budget, &[], None));
         let analysis = Analysis::of(statement, scope);
-        let (order, limit) = (self.wanted_order(&analysis), self.statement.limit);
+        let (order, limit) = (self.wanted_order(&analysis, &budget), self.statement.limit);
         let needs_few_rows =
             order.ignores_undefined || limit.is_some_and(|rows| rows.saturating_add(self.statement.offset) <= FEW_ROWS);
         let mut planner = Planner { analysis, budget: &budget, order, needs_few_rows };
@@ -86,21 +89,32 @@ impl Query {
             planner.analysis.constraints.extend(values.map(|values| (Subject::Path(path.steps()), values)));
         }
         let (access, rivals) = planner.access(schema, indexes, partitions.as_deref());
-        Plan { access, rivals, partitions, is_hasty: budget.is_spent() }
+        Plan { access, rivals, partitions, pinned_position: planner.order.pinned, is_hasty: budget.is_spent() }
     }
 
-    fn wanted_order(&self, analysis: &Analysis) -> WantedOrder {
-        let statement = &self.statement;
-        let has_one_row_per_item = statement.sources.is_empty() && !statement.distinct;
-        let (keys, ignores_undefined) = match self.extreme() {
-            _ if !std::ptr::eq(self.scanning_statement(), statement) => return WantedOrder::default(),
-            Some((argument, is_maximum)) => (vec![(analysis.subject_of(argument), is_maximum)], true),
-            None => {
-                let keys = statement.order_by.iter().filter(|_| self.sorts_items());
-                (keys.map(|key| (analysis.subject_of(&key.expression), key.descending)).collect(), false)
+    fn wanted_order(&self, analysis: &Analysis, budget: &Budget) -> WantedOrder {
+        let (statement, mut wanted) = (&self.statement, WantedOrder::default());
+        if !std::ptr::eq(self.scanning_statement(), statement) {
+            return wanted;
+        }
+        wanted.has_one_row_per_item = statement.sources.is_empty() && !statement.distinct;
+        if let Some((argument, is_maximum)) = self.extreme() {
+            (wanted.keys, wanted.ignores_undefined) = (vec![(analysis.subject_of(argument), is_maximum)], true);
+        }
+        for (place, key) in statement.order_by.iter().enumerate().filter(|_| self.sorts_items()) {
+            let (subject, mut encoded) = (analysis.subject_of(&key.expression), Vec::new());
+            if wanted.keys.is_empty()
+                && place + 1 < statement.order_by.len()
+                && let Some(Subject::Path(path)) = subject.as_ref().filter(|subject| !subject.has_array())
+                && let Some([only]) = one_of(&analysis.constraints, path)
+                && order::push_sort_key(&mut encoded, Some(only), key.descending, budget).is_ok()
+            {
+                wanted.pinned.extend(encoded);
+            } else {
+                wanted.keys.push((subject, key.descending));
             }
-        };
-        WantedOrder { keys, has_one_row_per_item, ignores_undefined }
+        }
+        wanted
     }
 }
 
@@ -123,17 +137,17 @@ impl Planner<'_> {
         {
             return (deadlines, Vec::new());
         }
-        if usable.is_empty() {
-            return (Access::Scan, Vec::new());
-        }
+        // Within partitions, the chosen index must be sure to read no more than a scan of them would.
+        let is_safe = |access: &IndexAccess| access.pins_partition || access.are_points;
         let ordered = usable.iter().position(|access| self.needs_few_rows && access.usable_order().is_some());
-        let (chosen, mut rivals) = (usable.remove(ordered.unwrap_or(0)), Vec::new());
+        let chosen = ordered.or_else(|| usable.iter().position(is_safe)).map(|place| usable.remove(place));
+        let mut rivals = Vec::new();
         for access in usable {
-            if rivals.len() < MAX_RIVALS && rivals.iter().chain([&chosen]).all(|other| access.may_beat(other)) {
+            if rivals.len() < MAX_RIVALS && rivals.iter().chain(&chosen).all(|other| access.may_beat(other)) {
                 rivals.push(access);
             }
         }
-        (Access::Index(chosen), rivals)
+        (chosen.map_or(Access::Scan, Access::Index), rivals)
     }
 
     /// Through each index that is of use, and through a union for each `OR` whose branches all have one.
@@ -143,11 +157,12 @@ impl Planner<'_> {
         indexes: impl Iterator<Item = &'a SecondaryIndex>,
         partitions: Option<&[PartitionKey]>,
     ) -> Vec<IndexAccess> {
-        // Within partitions, an index must be sure to read no more than a scan of them would.
         let known = &schema.key_paths
             [..partitions.and_then(<[_]>::first).map_or(0, |key| key.components().len()).min(schema.key_paths.len())];
-        let can_narrow = |access: &IndexAccess| {
-            access.are_points && can_list(self.budget, access.ranges.len() * partitions.map_or(1, <[_]>::len))
+        // The entries of a value are read for each partition, and those of a range for all at once.
+        let can_narrow = |access: &IndexAccess| match access.are_points {
+            true => can_list(self.budget, access.ranges.len() * partitions.map_or(1, <[_]>::len)),
+            false => access.narrows_beyond(&Vec::from_iter(known.iter().map(|key| key.steps()))),
         };
         let through = |index: &SecondaryIndex, constraints: &[Constraint], order: &WantedOrder| {
             let mut access = IndexAccess::new(index, constraints, order, self.budget);
@@ -162,18 +177,23 @@ impl Planner<'_> {
         let all = &self.analysis.constraints;
         let each: Vec<_> = indexes.map(|index| (index, through(index, all, &self.order))).collect();
 
+        let value_count =
+            all.iter().map(|(_, values)| if let Values::OneOf(list) = values { list.len() } else { 1 }).sum();
         let of_branch = |branch: &Vec<Constraint>| {
-            let constraints = [&all[..], branch].concat();
+            let constraints = can_list(self.budget, value_count).then(|| [&all[..], branch].concat())?;
             let narrower = |(index, without): &(&SecondaryIndex, Option<IndexAccess>)| {
                 let access = through(index, &constraints, &WantedOrder::default())?;
-                without.as_ref().is_none_or(|without| access.narrowness() > without.narrowness()).then_some(access)
+                without.as_ref().is_none_or(|without| access.ranges != without.ranges).then_some(access)
             };
             each.iter().filter_map(narrower).min_by_key(|access| Reverse((access.narrowness(), access.are_points)))
         };
         let union = |branches: &Vec<_>| {
             let union =
                 branches.iter().map(of_branch).collect::<Option<Vec<_>>>()?.into_iter().reduce(IndexAccess::union)?;
-            (can_list(self.budget, union.ranges.len()) && (union.pins_partition || can_narrow(&union))).then_some(union)
+            let is_new =
+                each.iter().filter_map(|(_, access)| access.as_ref()).all(|access| access.ranges != union.ranges);
+            (is_new && can_list(self.budget, union.ranges.len()) && (union.pins_partition || can_narrow(&union)))
+                .then_some(union)
         };
         let unions = Vec::from_iter(self.analysis.disjunctions.iter().filter(|_| !each.is_empty()).filter_map(union));
         each.into_iter().filter_map(|(_, access)| access).chain(unions).collect()
@@ -274,10 +294,8 @@ impl fmt::Display for Plan {
             (Access::Counters, _) => write!(formatter, "counters of the container"),
             (Access::Keys(keys), _) => write!(formatter, "lookup of {}", counted(keys.len(), "key")),
             (Access::Deadlines { is_ordered, .. }, _) => write!(formatter, "expiry indexes{}", in_order(*is_ordered)),
-            (Access::Index(index), _) => {
-                write!(formatter, "{index}")?;
-                self.rivals.iter().try_for_each(|rival| write!(formatter, "; or {rival}"))
-            }
-        }
+            (Access::Index(index), _) => write!(formatter, "{index}"),
+        }?;
+        self.rivals.iter().try_for_each(|rival| write!(formatter, "; or {rival}"))
     }
 }

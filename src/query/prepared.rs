@@ -130,7 +130,7 @@ impl Query {
     /// Whether all that it needs of the items is how many there are.
     pub(super) fn only_counts(&self) -> bool {
         let Statement { scans, sources, filter, group_by, grouping, .. } = &self.statement;
-        let counts_all = |slot: &Slot| slot.aggregate == Aggregate::Count && slot.argument.literal().is_some();
+        let counts_all = |slot: &Slot| slot.aggregate == Aggregate::Count && slot.argument.is_always_defined();
         *scans
             && self.subqueries.is_empty()
             && sources.is_empty()

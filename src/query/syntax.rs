@@ -263,6 +263,12 @@ impl Expression {
         }
     }
 
+    /// True of a literal, the item and its id.
+    pub fn is_always_defined(&self) -> bool {
+        let is_id = self.steps.len() == 1 && self.first_name().is_some_and(|name| name == "id");
+        self.literal().is_some() || (self.first == Term::Item && (self.steps.is_empty() || is_id))
+    }
+
     /// Whether this is `prefix`, perhaps with further steps.
     pub fn starts_with(&self, prefix: &Expression) -> bool {
         self.first == prefix.first && self.steps.starts_with(&prefix.steps)

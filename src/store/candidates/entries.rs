@@ -15,6 +15,16 @@ use crate::{
 /// The least that each of many ranges or streams reads at once.
 pub const SHORTEST_READ: usize = 8;
 
+/// Whether a key starts with one of some prefixes, which are in order.
+pub fn is_among(prefixes: &[Vec<u8>], key: &ItemKey) -> bool {
+    // Comparing with an empty vector is many times slower than with any other on processors with AVX-512.
+    if prefixes.first().is_some_and(Vec::is_empty) {
+        return true;
+    }
+    let after = prefixes.partition_point(|prefix| &prefix[..] <= key.as_bytes());
+    prefixes[..after].last().is_some_and(|prefix| key.as_bytes().starts_with(prefix))
+}
+
 /// The entries of one value whose keys start with `prefix`.
 pub fn of_value(view: &View, value: &[u8], prefix: &[u8]) -> Range<Vec<u8>> {
     prefixed([value, view.snapshot.rank(&ItemKey::from_bytes(prefix)).as_bytes()].concat())

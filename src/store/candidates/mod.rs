@@ -6,6 +6,7 @@
 mod by_entry;
 mod by_key;
 mod by_position;
+mod challenge;
 mod deadlines;
 mod entries;
 mod listed;
@@ -19,7 +20,9 @@ use self::{
     by_entry::MergedEntries,
     by_key::{ByKey, Through},
     by_position::{ByPosition, Stream},
-    listed::{Listed, place_of},
+    challenge::{Challenge, Verdict},
+    entries::is_among,
+    listed::Listed,
     race::{FIRST_ROUND, Race, Standing},
 };
 pub use self::{
@@ -44,18 +47,8 @@ pub struct Candidates {
     challenge: Option<Challenge>,
     /// The items that it gave before its present source took over, and during a challenge.
     given: HashSet<ItemKey>,
-}
-
-/// A race beside a query that can stop early, and so may need few of its index's entries however many there are. The race
-/// goes on only as far as the query's items prove not to fill its page.
-struct Challenge {
-    race: Race,
-    /// A page that has looked at no more items than this has been cheap.
-    expected_count: usize,
-    /// For a query that streams: the place at which its page began.
-    start: Option<Vec<u8>>,
-    /// For an index that was chosen for its order alone: a narrower one, for when the rows are not near its start.
-    fallback: Option<ByKey>,
+    /// What the bounds of its source lack at their start.
+    pinned_position: Vec<u8>,
 }
 
 enum Source {
@@ -64,8 +57,6 @@ enum Source {
     ByPosition(ByPosition),
 }
 
-/// How many entries of each index a challenge may read, for each item that the page has needed beyond the expected.
-const ENTRIES_PER_WASTED_ITEM: usize = 4;
 const LONGEST_CHUNK: usize = 1024;
 /// Items in the order of the disk are so quick to read that handing over a shorter chunk would be much of its cost.
 const DISK_ORDER_CHUNK: usize = 4096;
@@ -76,7 +67,7 @@ impl Candidates {
         view: &View,
         plan: &Plan,
         run: &Run,
-        mut list: Option<Arc<Sequel>>,
+        list: Option<Arc<Sequel>>,
         sequel: Option<SequelReader>,
     ) -> Result<Self> {
         let mut prefixes = match &plan.partitions {
@@ -85,60 +76,30 @@ impl Candidates {
         };
         prefixes.sort_unstable();
         prefixes.dedup();
-        let parts = || 0..view.parts.len();
-        let after = run.position().unwrap_or_default();
-        let race =
-            |index: &IndexAccess, most| Race::new(view, run, &prefixes, [index].into_iter().chain(&plan.rivals), most);
-        let challenge_to = |index: &IndexAccess| {
-            let narrower = plan.rivals.first()?;
-            let fallback = (narrower.are_points && narrower.narrowness() > index.narrowness())
-                .then(|| ByKey::new(view, Through::Points(narrower), &prefixes, run));
-            let start = run.streams().then(|| place_reached(view, run).unwrap_or_default());
-            Some(Challenge { race: race(index, None), expected_count: run.demand().saturating_mul(2), start, fallback })
+        let after = run.position().and_then(|after| after.strip_prefix(&plan.pinned_position[..])).unwrap_or_default();
+        let by_position = |streams, is_sorted, may_repeat| {
+            let source = Source::ByPosition(ByPosition::new(streams, is_sorted, may_repeat));
+            Self {
+                pinned_position: plan.pinned_position.clone(),
+                ..Self::from_source(source, prefixes.clone(), LONGEST_CHUNK)
+            }
         };
-        let mut challenge = None;
-        let source = match (&plan.access, sequel) {
+        let mut candidates = match (&plan.access, sequel) {
             (_, Some(sequel)) => {
-                Source::ByPosition(ByPosition::new(vec![Stream::Sequel(sequel)], true, run.has_joins()))
+                Self { pinned_position: Vec::new(), ..by_position(vec![Stream::Sequel(sequel)], true, run.has_joins()) }
             }
             (Access::Index(index), _) if let Some(order) = index.usable_order() => {
-                challenge = challenge_to(index);
-                Source::ByPosition(ByPosition::new(
-                    vec![Stream::Entries(MergedEntries::new(parts(), index, order, after))],
-                    true,
-                    index.has_array,
-                ))
+                let entries = MergedEntries::new(0..view.parts.len(), index, order, after);
+                let challenge = challenge_to(index, view, plan, run, &prefixes);
+                Self { challenge, ..by_position(vec![Stream::Entries(entries)], true, index.has_array) }
             }
-            (Access::Deadlines { range, is_ordered }, _) if run.takes_any_order() => {
-                let streams = Stream::of_deadlines(view, range, if *is_ordered { after } else { &[] });
-                Source::ByPosition(ByPosition::new(streams, *is_ordered, false))
-            }
-            (Access::Scan, _) if plan.scans_container() && run.takes_any_order() && run.reads_body() => {
-                return Ok(Self::in_disk_order(view));
-            }
-            (access, _) => {
-                match access {
-                    _ if list.is_some() || !run.needs_items() => {}
-                    Access::Index(index) if index.are_points && (run.streams() || plan.rivals.is_empty()) => {
-                        challenge = challenge_to(index);
-                    }
-                    Access::Index(index) => {
-                        let most = (!index.are_points).then(|| KeyList::most_of_range(view, run));
-                        list = Some(match race(index, most).run(view, usize::MAX)? {
-                            Standing::Won(_, list) => list.finish(),
-                            Standing::Undecided | Standing::AllTooLong => Arc::new(Sequel::abandoned()),
-                        });
-                    }
-                    Access::Deadlines { range, .. } => list = Some(KeyList::of_deadlines(view, range, run)?.finish()),
-                    Access::Scan | Access::Counters | Access::Keys(_) => {}
-                }
-                match list.as_ref().and_then(|list| list.after(&place_reached(view, run).unwrap_or_default(), 0)) {
-                    Some(reader) => Source::Listed(Listed::new(reader)),
-                    None => Source::ByKey(ByKey::new(view, access.into(), &prefixes, run)),
-                }
-            }
+            (Access::Deadlines { range, is_ordered }, _) if run.takes_any_order() => by_position(
+                Stream::of_deadlines(view, range, if *is_ordered { after } else { &[] }),
+                *is_ordered,
+                false,
+            ),
+            _ => Self::by_key(view, plan, run, prefixes, list)?,
         };
-        let mut candidates = Self { list, challenge, ..Self::from_source(source, prefixes, LONGEST_CHUNK) };
         if run.streams() || candidates.are_sorted() {
             // One more tells that the page is not the last, and a descending read gives back the last that it reads.
             let descends =
@@ -148,6 +109,53 @@ impl Candidates {
         Ok(candidates)
     }
 
+    /// In the order of a scan, unless all the items must be read and any order will do.
+    fn by_key(
+        view: &View,
+        plan: &Plan,
+        run: &Run,
+        prefixes: Vec<Vec<u8>>,
+        mut list: Option<Arc<Sequel>>,
+    ) -> Result<Self> {
+        let race = |first: Option<&IndexAccess>, most| {
+            Race::new(view, run, &prefixes, first.into_iter().chain(&plan.rivals), most)
+        };
+        let mut challenge = None;
+        match &plan.access {
+            _ if !run.needs_items() || list.as_ref().is_some_and(|list| !list.is_abandoned()) => {}
+            Access::Index(index) if index.are_points && (run.streams() || plan.rivals.is_empty()) => {
+                challenge = challenge_to(index, view, plan, run, &prefixes);
+            }
+            // A range with many entries is mostly quicker to scan for. If its keys prove to lie far ahead, it is listed after all.
+            Access::Index(index) if run.streams() => {
+                let (mut race, most) = (race(Some(index), Some(u64::MAX)), KeyList::most_of_range(view, run) as usize);
+                let head_start = if list.is_some() { 0 } else { most };
+                let standing = race.run(view, head_start)?;
+                challenge =
+                    matches!(standing, Standing::Undecided).then(|| Challenge::new(view, run, race, head_start));
+                list = Some(standing.into_list());
+            }
+            Access::Index(index) => {
+                let most = (!index.are_points).then(|| KeyList::most_of_range(view, run));
+                list = Some(race(Some(index), most).run(view, usize::MAX)?.into_list());
+            }
+            Access::Deadlines { range, .. } if list.is_none() => {
+                list = Some(KeyList::of_deadlines(view, range, run)?.finish())
+            }
+            Access::Scan if !plan.rivals.is_empty() => challenge = Some(Challenge::new(view, run, race(None, None), 0)),
+            Access::Deadlines { .. } | Access::Scan | Access::Counters | Access::Keys(_) => {}
+        }
+        let reader = list.as_ref().and_then(|list| list.after(&place_reached(view, run).unwrap_or_default(), 0));
+        let source = match (reader, Through::from(&plan.access)) {
+            (Some(reader), _) => Source::Listed(Listed::new(reader)),
+            (None, Through::Scan) if plan.partitions.is_none() && run.takes_any_order() && run.reads_body() => {
+                return Ok(Self::in_disk_order(view));
+            }
+            (None, through) => Source::ByKey(ByKey::new(view, through, &prefixes, run)),
+        };
+        Ok(Self { list, challenge, ..Self::from_source(source, prefixes, LONGEST_CHUNK) })
+    }
+
     /// Every item of the container.
     pub fn in_disk_order(view: &View) -> Self {
         let source = Source::ByPosition(ByPosition::new(Stream::in_disk_order(view), false, false));
@@ -155,8 +163,18 @@ impl Candidates {
     }
 
     fn from_source(source: Source, prefixes: Vec<Vec<u8>>, chunk: usize) -> Self {
-        let (list, challenge, given) = Default::default();
-        Self { source, prefixes, scanned: 0, first_chunk: chunk, longest_chunk: chunk, list, challenge, given }
+        let (list, challenge, given, pinned_position) = Default::default();
+        Self {
+            source,
+            prefixes,
+            scanned: 0,
+            first_chunk: chunk,
+            longest_chunk: chunk,
+            list,
+            challenge,
+            given,
+            pinned_position,
+        }
     }
 
     /// Whether they come in the order of the query's rows.
@@ -189,6 +207,7 @@ impl Candidates {
             chunk
                 .headers
                 .retain(|header| view.parts[chunk.part].is_live(header) && is_among(&self.prefixes, &header.key));
+            chunk.bound.iter_mut().for_each(|bound| _ = bound.splice(..0, self.pinned_position.iter().copied()));
             if self.challenge.is_some() {
                 self.given.extend(chunk.headers.iter().map(|header| header.key.clone()));
             } else if !self.given.is_empty() {
@@ -199,34 +218,25 @@ impl Candidates {
     }
 
     fn run_challenge(&mut self, view: &View) -> Result<()> {
-        let Some(Challenge { race, expected_count, start, fallback }) = &mut self.challenge else { return Ok(()) };
-        let source = match race
-            .run(view, FIRST_ROUND + ENTRIES_PER_WASTED_ITEM * self.scanned.saturating_sub(*expected_count))?
-        {
-            Standing::Undecided => return Ok(()),
-            Standing::Won(0, _) => None,
-            Standing::Won(_, list) => {
-                // A query that streams must have its items in order, so it cannot go back before one that it has had.
-                let last_given = self.given.iter().map(|key| place_of(view, key)).max();
-                let after = start.take().map(|start| last_given.unwrap_or(start)).unwrap_or_default();
-                self.list.insert(list.finish()).after(&after, 0).map(Listed::new).map(Source::Listed)
-            }
-            Standing::AllTooLong => fallback.take().map(Source::ByKey),
-        };
-        match source {
-            Some(source) => self.source = source,
-            None => self.given = HashSet::default(),
+        let Some(challenge) = &mut self.challenge else { return Ok(()) };
+        match challenge.advance(view, self.scanned, &self.given)? {
+            Verdict::Undecided => return Ok(()),
+            Verdict::Stay => self.given = HashSet::default(),
+            Verdict::ChangeToList(listed, list) => (self.source, self.list) = (Source::Listed(listed), Some(list)),
+            Verdict::ChangeToFallback(by_key) => self.source = Source::ByKey(by_key),
         }
         self.challenge = None;
         Ok(())
     }
 }
 
-fn is_among(prefixes: &[Vec<u8>], key: &ItemKey) -> bool {
-    // Comparing with an empty vector is many times slower than with any other on processors with AVX-512.
-    if prefixes.first().is_some_and(Vec::is_empty) {
-        return true;
-    }
-    let after = prefixes.partition_point(|prefix| &prefix[..] <= key.as_bytes());
-    prefixes[..after].last().is_some_and(|prefix| key.as_bytes().starts_with(prefix))
+/// For the plan's own index, if that has rivals.
+fn challenge_to(index: &IndexAccess, view: &View, plan: &Plan, run: &Run, prefixes: &[Vec<u8>]) -> Option<Challenge> {
+    let likeliest = plan.rivals.first()?;
+    let race = Race::new(view, run, prefixes, [index].into_iter().chain(&plan.rivals), None);
+    let mut challenge = Challenge::new(view, run, race, FIRST_ROUND);
+    challenge.is_first_in_use = true;
+    challenge.fallback = (likeliest.are_points && likeliest.narrowness() > index.narrowness())
+        .then(|| ByKey::new(view, Through::Points(likeliest), prefixes, run));
+    Some(challenge)
 }

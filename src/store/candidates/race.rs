@@ -3,15 +3,16 @@
 //! The planner keeps no statistics, so it cannot know that `c.email = @e` says more than `c.status = "active"`. But an
 //! entry costs far less to read than an item. The first list to end is the shortest, and holds every match.
 
-use std::{collections::VecDeque, ops::Range};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use super::{
-    entries::{SHORTEST_READ, of_value, take_first},
+    entries::{SHORTEST_READ, is_among, of_value, take_first},
     listed::{GATHERED_CHUNK, KeyList},
 };
 use crate::{
     model::{Result, prefixed},
-    query::{IndexAccess, Run},
+    query::{IndexAccess, Run, Sequel},
+    storage::Entry,
     store::view::View,
 };
 
@@ -27,6 +28,8 @@ const MOST_RANGES: usize = 32;
 pub struct Race {
     /// In the order of the planner's choice.
     runners: Vec<Runner>,
+    /// Those of the plan's partitions.
+    prefixes: Vec<Vec<u8>>,
 }
 
 struct Runner {
@@ -41,12 +44,19 @@ struct Runner {
 pub enum Standing {
     Undecided,
     /// With the place of its index among those that raced.
-    Won(usize, KeyList),
+    Won(usize, Arc<Sequel>),
     AllTooLong,
 }
 
+impl Standing {
+    /// The winner's, or else one that says that it was given up.
+    pub fn into_list(self) -> Arc<Sequel> {
+        if let Self::Won(_, list) = self { list } else { Arc::new(Sequel::abandoned()) }
+    }
+}
+
 impl Race {
-    /// `prefixes` are those of the plan's partitions. The first index may list `most` entries, if that is given.
+    /// The first index may list `most` keys, if that is given.
     pub fn new<'a>(
         view: &View,
         run: &Run,
@@ -63,7 +73,7 @@ impl Race {
                     continue;
                 }
                 for range in &index.ranges {
-                    match index.pins_partition {
+                    match index.pins_partition || !index.are_points {
                         true => unread.push_back((part, range.clone())),
                         false => unread.extend(own.iter().map(|prefix| (part, of_value(view, &range.start, prefix)))),
                     }
@@ -72,7 +82,7 @@ impl Race {
             }
             Runner { list, unread, entry_count: 0, cost: 0 }
         };
-        Self { runners: indexes.map(runner).collect() }
+        Self { runners: indexes.map(runner).collect(), prefixes: prefixes.to_vec() }
     }
 
     /// Goes on until it is decided, or each index has cost as much as this many entries.
@@ -80,7 +90,7 @@ impl Race {
         loop {
             let whole = self.runners.iter().enumerate().filter(|(_, each)| each.is_in() && each.unread.is_empty());
             if let Some((place, _)) = whole.min_by_key(|(_, each)| each.entry_count) {
-                return Ok(Standing::Won(place, self.runners.swap_remove(place).list));
+                return Ok(Standing::Won(place, self.runners.swap_remove(place).list.finish()));
             }
             let Some(cost) = self.runners.iter().filter(|each| each.is_in()).map(|each| each.cost).min() else {
                 return Ok(Standing::AllTooLong);
@@ -106,8 +116,11 @@ impl Race {
         for Runner { list, unread, entry_count, cost } in behind {
             let read = Vec::from_iter(unread.drain(..range_count.min(unread.len())));
             for ((part, _), entries) in read.iter().zip(found.by_ref()) {
-                entries.iter().for_each(|entry| list.push(*part, &view.snapshot.rank(&entry.key), &entry.key));
-                (*entry_count, *cost) = (*entry_count + entries.len(), *cost + entries.len() + ENTRIES_PER_SEEK);
+                for Entry { key, .. } in entries.iter().filter(|entry| is_among(&self.prefixes, &entry.key)) {
+                    list.push(*part, &view.snapshot.rank(key), key);
+                    *entry_count += 1;
+                }
+                *cost += entries.len() + ENTRIES_PER_SEEK;
             }
             read.into_iter().filter(|(_, range)| !range.is_empty()).for_each(|rest| unread.push_front(rest));
         }

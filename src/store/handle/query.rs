@@ -65,7 +65,6 @@ struct Route {
     /// With the partition that the plan has found, if that is only one.
     request: QueryRequest,
     is_short: bool,
-    allowance: Allowance,
     /// What it was planned by.
     schema: Arc<Schema>,
 }
@@ -120,7 +119,8 @@ impl Store {
         let (pool, lanes, store) = (&self.inner.pool, &self.inner.lanes, self.clone());
         let route = match lanes.short_reads.try_take(Holder::Container(name.clone())) {
             None => {
-                self.read_view(name, Scope::One(0), |view| Route::new(request, &view, Allowance::default())).await?
+                self.read_view(name, Scope::One(0), |view| Ok(Route::new(request, &view, Allowance::default())?.0))
+                    .await?
             }
             Some(slot) => {
                 if let Some(page) = self.try_inline(name, &request, &caller) {
@@ -129,13 +129,13 @@ impl Store {
                 let (store, name, caller) = (store.clone(), name.clone(), caller.clone());
                 let attempt = move || {
                     let first = store.inner.reader.view(&name, &Scope::One(0))?;
-                    let route = Route::new(request, &first, Allowance::default())?;
+                    let (route, run) = Route::new(request, &first, Allowance::default())?;
                     // The first view is dropped before another is taken, since each can hold a connection.
                     let whole = Some(first).filter(|_| route.schema.shard_count == 1);
                     let view = || whole.map_or_else(|| store.inner.reader.view(&name, &route.scope()), Ok);
                     let view = route.is_short.then(view).transpose()?;
                     Ok(match view.filter(|view| !view.needs_barrier()) {
-                        Some(view) => Break((store.begin_scan(view, &route, caller)?, slot)),
+                        Some(view) => Break((store.begin_scan(view, &route, run, caller)?, slot)),
                         None => Continue(route),
                     })
                 };
@@ -147,7 +147,11 @@ impl Store {
         };
         let slots = if route.is_short { &lanes.short_reads } else { &lanes.scans };
         let LongView { view, slot } = self.long_view(name, route.scope(), slots).await?;
-        pool.run_alone(move || Ok((store.begin_scan(view, &route, caller)?, slot))).await
+        let begin = move || {
+            let run = route.request.start(view.first().now, Allowance::default())?;
+            Ok((store.begin_scan(view, &route, run, caller)?, slot))
+        };
+        pool.run_alone(begin).await
     }
 
     /// Makes a whole first page from the caches, if it is small and takes little work. Otherwise, and on any error,
@@ -160,12 +164,13 @@ impl Store {
         let reader = &self.inner.reader;
         let is_serverless = |view: &View| view.settings().throughput.is_serverless();
         let first = reader.cached_view(name, &Scope::One(0)).ok()?.filter(is_serverless)?;
-        let route = Route::new(request.clone(), &first, Allowance::SMALL).ok().filter(|route| route.is_short)?;
+        let (route, run) =
+            Route::new(request.clone(), &first, Allowance::SMALL).ok().filter(|(route, _)| route.is_short)?;
         let view = reader
             .cached_view(name, &route.scope())
             .ok()?
             .filter(|view| is_serverless(view) && !view.needs_barrier())?;
-        let mut scan = Scan::new(view, &route, &self.inner.sequels, caller.clone(), None).ok()?;
+        let mut scan = Scan::new(view, &route, run, &self.inner.sequels, caller.clone(), None).ok()?;
         scan.judge.pays_at_end = true;
         loop {
             match scan.advance(self.now(), self.clock()).ok()? {
@@ -175,9 +180,9 @@ impl Store {
         }
     }
 
-    fn begin_scan(&self, view: View, route: &Route, caller: Weak<()>) -> Result<Begun> {
+    fn begin_scan(&self, view: View, route: &Route, run: Run, caller: Weak<()>) -> Result<Begun> {
         let sequels = &self.inner.sequels;
-        match Scan::new(view, route, sequels, caller, self.ticket.deadline())?.advance(self.now(), self.clock())? {
+        match Scan::new(view, route, run, sequels, caller, self.ticket.deadline())?.advance(self.now(), self.clock())? {
             (Progress::Done { exhausted }, scan) => scan.finish(exhausted, sequels).map(Break),
             unfinished => Ok(Continue(Box::new(unfinished))),
         }
@@ -232,16 +237,12 @@ impl Store {
 }
 
 impl Route {
-    fn new(request: QueryRequest, view: &View, allowance: Allowance) -> Result<Self> {
-        let (plan, streams) = request.plan(view.settings(), view.first().now, allowance)?;
-        let is_short = plan.is_short(streams) && !plan.is_hasty;
+    fn new(request: QueryRequest, view: &View, allowance: Allowance) -> Result<(Self, Run)> {
+        let (plan, run) = request.plan(view.settings(), view.first().now, allowance)?;
+        let is_short = plan.is_short(run.streams()) && !plan.is_hasty;
         let partition = plan.partitions.filter(|all| all.len() == 1).and_then(|mut only| only.pop());
-        Ok(Self {
-            request: QueryRequest { partition, ..request },
-            is_short,
-            allowance,
-            schema: view.settings().schema.clone(),
-        })
+        let (request, schema) = (QueryRequest { partition, ..request }, view.settings().schema.clone());
+        Ok((Self { request, is_short, schema }, run))
     }
 
     fn scope(&self) -> Scope {
@@ -264,18 +265,18 @@ impl QueryRequest {
         hasher.digest128()
     }
 
-    /// Its plan, and whether it streams.
-    fn plan(&self, settings: &Settings, now: Timestamp, allowance: Allowance) -> Result<(Plan, bool)> {
+    fn plan(&self, settings: &Settings, now: Timestamp, allowance: Allowance) -> Result<(Plan, Run)> {
         let ready = settings.indexes.iter().filter(|index| index.state == IndexState::Ready);
         let run = self.start(now, allowance)?;
-        Ok((run.plan(&settings.schema, ready, self.partition.as_ref()), run.streams()))
+        Ok((run.plan(&settings.schema, ready, self.partition.as_ref()), run))
     }
 }
 
 impl Scan {
     fn new(
         view: View,
-        Route { request, allowance, schema, .. }: &Route,
+        Route { request, schema, .. }: &Route,
+        mut run: Run,
         sequels: &Sequels,
         caller: Weak<()>,
         deadline: Option<Instant>,
@@ -283,7 +284,7 @@ impl Scan {
         if view.settings().schema != *schema {
             return Err(Error::container_recreated());
         }
-        let (settings, mut run) = (view.settings(), request.start(view.first().now, *allowance)?);
+        let settings = view.settings();
         // A distributed database may show the shards at slightly different moments, so each is asked.
         let has =
             |id, settings: &Arc<Settings>| settings.indexes.iter().any(|index| index.id == id && index.is_complete());

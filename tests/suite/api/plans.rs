@@ -11,7 +11,7 @@ const INDEXES: [&[&str]; 7] =
     [&["/a"], &["/b", "/a"], &["/p", "/b"], &["/tags/[]"], &["/lines/[]/sku", "/b"], &["/c/d"], &["/_ts"]];
 
 /// `{x}` and `{y}` stand for random values.
-const FILTERS: [&str; 39] = [
+const FILTERS: [&str; 48] = [
     "true",
     "true",
     "c.a = {x}",
@@ -49,6 +49,15 @@ const FILTERS: [&str; 39] = [
     "c.p IN (1, 2) AND (c.a = {x} OR c.c.d = {y})",
     "c.b = 1 AND (c.a = {x} OR c.c.d = {x})",
     "c.a = {x} OR (c.share > 0.5 AND (c.c.d = {x} OR c.share < 0.6))",
+    "c.a > {x} OR (c.a = {x} AND c.share > 0.5)",
+    "c.a IN ({x}, {y}) OR c.a < {y}",
+    "c.p = 1 AND c.a >= {x}",
+    "c.p IN (0, 2) AND (c.a < {x} OR c.c.d > {y})",
+    "ARRAY_CONTAINS(c.tags, {x}, true) OR ARRAY_CONTAINS_ALL(c.tags, {y}, {x})",
+    "ARRAY_CONTAINS([{x}, {y}, {k: 1, z: 2}], c.a, true)",
+    "EXISTS(SELECT 1 FROM t IN c.tags WHERE t > {x}) AND EXISTS(SELECT 1 FROM t IN c.tags WHERE t < {y})",
+    "EXISTS(SELECT 1 FROM c JOIN (SELECT VALUE l FROM l IN c.lines WHERE l.sku = {x}) m JOIN (SELECT VALUE c.a > {y}) v WHERE v)",
+    "EXISTS(SELECT 1 FROM c JOIN (SELECT VALUE COUNT(1) FROM t IN c.tags WHERE t = {x}) n JOIN (SELECT VALUE c.a = {y}) v WHERE NOT v)",
     "{x} = null OR {y} OR c.a = {x}",
     "EXPIRE_TIME(c) <= GetCurrentTimestamp() + 4000",
 ];

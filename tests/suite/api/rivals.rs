@@ -54,6 +54,8 @@ async fn the_narrowest_index_is_found_whatever_the_order_of_their_creation() {
             ("VALUE c.n", "c.email = 'e5' OR c.n = 5 OR c.status = 'gone'", "", 7, 7.0),
             ("VALUE c.n", "c.n < 5 OR c.n >= 5995", "", 10, 11.0),
             ("VALUE c.n", "'e5' = null OR c.email = 'e5'", "", 1, 1.0),
+            ("TOP 5 VALUE c.n", "c.n > 3000 OR (c.n = 3000 AND c.id > '')", "ORDER BY c.n", 5, 20.0),
+            ("TOP 25 VALUE c.n", "c.status = 'active'", "ORDER BY c.status, c.n DESC", 25, 80.0),
             ("VALUE MAX(c.n)", "true", "", 1, 10.0),
             ("VALUE MIN(c.rank)", "true", "", 1, 10.0),
             ("VALUE MAX(c.n)", "c.status = 'active'", "", 1, 10.0),
@@ -94,4 +96,46 @@ async fn an_order_whose_start_has_no_rows_is_given_up_even_for_a_rival_that_is_t
     let (rows, charge) = read(&node, "SELECT TOP 2 VALUE c.n FROM c WHERE c.old ORDER BY c.n DESC").await;
     assert_eq!(rows, ["65999", "65998"]);
     assert!((66_000.0..90_000.0).contains(&charge), "{charge}");
+}
+
+/// One partition, in which the ids rise with `n`.
+async fn history(count: usize) -> Node {
+    let node = with_container(CreateContainerRequest { partition_key_path: "/p".into(), ..sharded(1, -1) }).await;
+    node.create_index("n", &["/n"], false).await;
+    node.create_index("sku", &["/lines/[]/sku"], false).await;
+    node.load((0..count).map(|n| format!(r#"{{"id":"{n:05}","p":1,"n":{n},"lines":[{{"qty":1,"sku":{n}}}]}}"#))).await;
+    node
+}
+
+#[tokio::test]
+async fn a_scan_gives_way_to_a_range_whose_keys_lie_far_ahead() {
+    let node = history(15_000).await;
+    for (text, first, most) in [
+        ("SELECT TOP 10 VALUE c.n FROM c WHERE c.n >= 10000", "10000", 1000.0),
+        ("SELECT VALUE c.n FROM c WHERE c.p = 1 AND c.n >= 14900", "14900", 300.0),
+        ("SELECT VALUE COUNT(1) FROM c WHERE c.p = 1 AND (c.n < 50 OR c.n >= 14900)", "150", 1200.0),
+    ] {
+        let (rows, charge) = read(&node, text).await;
+        assert!(rows[0] == first && charge <= most, "{text}: {rows:?} for {charge}");
+    }
+}
+
+#[tokio::test]
+async fn the_forms_that_query_builders_write_use_their_indexes() {
+    let node = history(100).await;
+    for rest in [
+        "JOIN (SELECT VALUE l FROM l IN c.lines WHERE l.sku = 7) m",
+        "JOIN (SELECT VALUE l FROM l IN c.lines) m WHERE m.sku = 7",
+        "JOIN (SELECT VALUE EXISTS(SELECT VALUE l FROM l IN c.lines WHERE l.sku = 7)) AS v0 WHERE v0",
+        "JOIN l IN c.lines WHERE l.sku BETWEEN 7 AND 7.5",
+        "WHERE ARRAY_CONTAINS(c.lines, {qty: 1, sku: 7}, true)",
+        "WHERE ARRAY_CONTAINS([7], c.n, true)",
+    ] {
+        assert_eq!(
+            read(&node, &format!("SELECT VALUE c.n FROM c {rest}")).await,
+            (vec!["7".to_owned()], 1.0),
+            "{rest}"
+        );
+    }
+    assert_eq!(read(&node, "SELECT VALUE COUNT(c) + COUNT(c.id) FROM c").await, (vec!["200".to_owned()], 1.0));
 }
