@@ -18,8 +18,8 @@ const MAX_ALTERNATIVE_VALUES: usize = 64 << 10;
 /// How many `OR`s are noted for a union of indexes, and how many branches each may have.
 const MAX_DISJUNCTIONS: usize = 4;
 const MAX_UNITED_BRANCHES: usize = 16;
-/// Of an object that an element must match in part.
-const MAX_MATCHED_MEMBERS: usize = 8;
+/// How many are noted of the elements that an array must have, or of the members that an element must.
+const MAX_MATCHED_PARTS: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Subject {
@@ -125,6 +125,11 @@ impl<'a> Analysis<'a> {
                 self.variables.truncate(counts.0);
                 self.tests.truncate(counts.1);
             }
+            (first @ (Term::Call(..) | Term::Subquery(..)), [Step { operator: Operator::Equal, operands, .. }])
+                if operands.first().and_then(Expression::literal) == Some("true") =>
+            {
+                self.conjunction(Part { first, steps: &[] });
+            }
             (_, [.., Step { operator: Operator::Or, .. }]) => self.alternatives(part),
             (Term::Call(function, arguments, _), []) if function.name.starts_with("ARRAY_CONTAINS") => {
                 self.constraints.extend(self.search(function.name, arguments).unwrap_or_default());
@@ -138,6 +143,7 @@ impl<'a> Analysis<'a> {
     fn alternatives(&mut self, part: Part<'_>) {
         let mut parts = Vec::new();
         self.list_branches(part, &mut parts);
+        parts.reverse();
         let (first, others) = match &parts[..] {
             [] => return,
             [only] => return self.conjunction(*only),
@@ -194,7 +200,7 @@ impl<'a> Analysis<'a> {
         hulls
     }
 
-    /// It leaves out those that no item can pass by, as the first of `@status = null OR c.status = @status` may be.
+    /// From the last to the first. It leaves out those that no item can pass by, as the first of `@status = null OR c.status = @status` may be.
     fn list_branches<'p>(&self, mut part: Part<'p>, branches: &mut Vec<Part<'p>>) {
         while let [earlier @ .., Step { operator: Operator::Or, operands, .. }] = part.steps {
             operands.iter().for_each(|operand| self.list_branches(operand.into(), branches));
@@ -288,13 +294,15 @@ impl<'a> Analysis<'a> {
             "ARRAY_CONTAINS_ANY" if arguments.len() > 1 => {
                 vec![at(&[], (1..arguments.len()).map(constant).collect::<Option<_>>()?)]
             }
-            "ARRAY_CONTAINS_ALL" => vec![at(&[], vec![constant(1)?])],
+            "ARRAY_CONTAINS_ALL" => {
+                (1..=MAX_MATCHED_PARTS).filter_map(constant).map(|element| at(&[], vec![element])).collect()
+            }
             "ARRAY_CONTAINS" => match constant(1)? {
                 part if part.starts_with('{') && !is_exact => {
                     let member = |name: Cow<str>| {
                         Some(at(&[PathStep::Name(name.to_string())], vec![json::member(&part, &name)?.to_owned()]))
                     };
-                    json::children(&part).take(MAX_MATCHED_MEMBERS).filter_map(|child| member(child.name())).collect()
+                    json::children(&part).take(MAX_MATCHED_PARTS).filter_map(|child| member(child.name())).collect()
                 }
                 element => vec![at(&[], vec![element])],
             },

@@ -10,7 +10,7 @@ use super::{entry, order};
 use crate::model::{IndexPath, Name, PathStep, SecondaryIndex, prefixed, quote};
 
 /// A path that would multiply the ranges or partitions past this is left to the evaluator.
-const MAX_RANGES: usize = 4096;
+pub const MAX_RANGES: usize = 4096;
 const STEPS_PER_RANGE: usize = 128;
 
 #[derive(Debug)]
@@ -151,7 +151,8 @@ impl IndexAccess {
 
     /// Whether it uses a constraint that `other` does not, and so may have fewer entries.
     pub(super) fn may_beat(&self, other: &Self) -> bool {
-        self.narrows_beyond(other.narrowed_by.as_deref().unwrap_or_default())
+        (self.has_array && self.indexes == other.indexes && self.ranges != other.ranges)
+            || self.narrows_beyond(other.narrowed_by.as_deref().unwrap_or_default())
     }
 
     pub(super) fn narrows_beyond(&self, others: &[Vec<PathStep>]) -> bool {

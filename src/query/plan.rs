@@ -11,7 +11,7 @@ use std::ops::{Range, RangeInclusive};
 use super::Query;
 use super::budget::Budget;
 use super::constraint::{Analysis, Constraint, Subject, Values, one_of, within};
-use super::index_access::{IndexAccess, WantedOrder, can_list, counted};
+use super::index_access::{IndexAccess, MAX_RANGES, WantedOrder, can_list, counted};
 use super::order;
 use super::scope::{Constants, Scope};
 use crate::model::{ItemKey, PartitionKey, PathStep, Schema, SecondaryIndex, Timestamp, json};
@@ -75,7 +75,7 @@ impl Query {
         let indexes = indexes.filter(|index| self.container.is_none() || !has_etag(index));
         let budget = Budget::new(self.allowance);
         let constants = Constants { parameters: &self.parameters, now_millis, random_seed: 0 };
-        let (statement, scope) = (self.scanning_statement(), Scope::new(constants, &budget, &[], None));
+        let (statement, scope) = (self.first_statement(), Scope::new(constants, &budget, &[], None));
         let analysis = Analysis::of(statement, scope);
         let (order, limit) = (self.wanted_order(&analysis, &budget), self.statement.limit);
         let needs_few_rows =
@@ -94,7 +94,7 @@ impl Query {
 
     fn wanted_order(&self, analysis: &Analysis, budget: &Budget) -> WantedOrder {
         let (statement, mut wanted) = (&self.statement, WantedOrder::default());
-        if !std::ptr::eq(self.scanning_statement(), statement) {
+        if !self.subqueries.is_empty() {
             return wanted;
         }
         wanted.has_one_row_per_item = statement.sources.is_empty() && !statement.distinct;
@@ -196,7 +196,22 @@ impl Planner<'_> {
                 .then_some(union)
         };
         let unions = Vec::from_iter(self.analysis.disjunctions.iter().filter(|_| !each.is_empty()).filter_map(union));
-        each.into_iter().filter_map(|(_, access)| access).chain(unions).collect()
+        // An array must often have several elements, of which any may be the rare one.
+        let mut by_element = Vec::new();
+        for (index, access) in
+            each.iter().filter_map(|(index, access)| Some((index, access.as_ref().filter(|access| access.has_array)?)))
+        {
+            let is_indexed = |subject: &Subject| {
+                subject.has_array()
+                    && index.definition.paths.iter().any(|path| *subject == Subject::Path(path.steps.clone()))
+            };
+            for wanted in all.iter().filter(|(subject, _)| is_indexed(subject)).take(1 + MAX_RIVALS) {
+                let others = all.iter().filter(|(subject, _)| *subject != wanted.0 && value_count <= MAX_RANGES);
+                let other = through(index, &Vec::from_iter(others.chain([wanted]).cloned()), &self.order);
+                by_element.extend(other.filter(|other| other.ranges != access.ranges));
+            }
+        }
+        each.into_iter().filter_map(|(_, access)| access).chain(by_element).chain(unions).collect()
     }
 
     fn partitions(&self, schema: &Schema, constraints: &[Constraint]) -> Option<Vec<PartitionKey>> {

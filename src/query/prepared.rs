@@ -98,11 +98,7 @@ impl Query {
         self.statement.grouping.is_some() && self.statement.group_by.is_empty()
     }
 
-    /// The statement that reads the container, if any does.
-    pub(super) fn scanning_statement(&self) -> &Statement {
-        innermost(self.first_statement())
-    }
-
+    /// The one that is evaluated for each item.
     pub(super) fn first_statement(&self) -> &Statement {
         self.subqueries.first().unwrap_or(&self.statement)
     }

@@ -111,7 +111,7 @@ impl Run {
     pub fn begin_prefilter(&mut self) {
         let budget = Budget::new(self.query.allowance);
         let scope = Scope::new(constants(&self.query, &self.pager), &budget, &[], None);
-        let constraints = Analysis::of(self.query.scanning_statement(), scope).constraints;
+        let constraints = Analysis::of(self.query.first_statement(), scope).constraints;
         self.prefilter = Prefilter::of(&constraints).filter(|_| self.reads_body()).map(Arc::new);
     }
 

@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 
 use lapsedb::proto::*;
-use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
+use rand::{
+    RngExt, SeedableRng,
+    rngs::SmallRng,
+    seq::{IndexedRandom, IteratorRandom},
+};
 
 use super::*;
 
@@ -63,12 +67,13 @@ const FILTERS: [&str; 48] = [
 ];
 
 /// `{f}` stands for a filter.
-const QUERIES: [&str; 18] = [
+const QUERIES: [&str; 19] = [
     "SELECT VALUE c.id FROM c WHERE {f}",
     "SELECT TOP 9 VALUE c.id FROM c WHERE {f}",
     "SELECT COUNT(1) AS n, SUM(c.share) AS sum FROM c WHERE {f}",
     "SELECT VALUE MIN(c.a) FROM c WHERE {f}",
     "SELECT VALUE MAX(c.c.d) FROM c WHERE {f}",
+    "SELECT VALUE c.id FROM (SELECT * FROM r WHERE r.share > 0.2) c WHERE {f} ORDER BY c.a DESC",
     "SELECT VALUE MIN(c.b) FROM c WHERE {f}",
     "SELECT TOP 3 VALUE c.id FROM c WHERE {f} ORDER BY c.c.d",
     "SELECT VALUE c.id FROM c WHERE {f} ORDER BY c.a",
@@ -185,7 +190,8 @@ async fn every_plan_gives_the_rows_of_a_scan() {
                     .unwrap()
                     .replace("{x}", &value(&mut random))
                     .replace("{y}", &value(&mut random));
-                let query = QUERIES.choose(&mut random).unwrap();
+                let suits = |query: &&&str| !(query.contains("FROM (") && filter.contains("EXPIRE_TIME"));
+                let query = QUERIES.iter().filter(suits).choose(&mut random).unwrap();
                 // The planner sees neither through the operator nor past the first sort key.
                 let hidden =
                     query.replace("{f}", &format!("(({filter}) ?? false)")).replace("ORDER BY ", "ORDER BY 0 + 0, ");

@@ -103,7 +103,10 @@ async fn history(count: usize) -> Node {
     let node = with_container(CreateContainerRequest { partition_key_path: "/p".into(), ..sharded(1, -1) }).await;
     node.create_index("n", &["/n"], false).await;
     node.create_index("sku", &["/lines/[]/sku"], false).await;
-    node.load((0..count).map(|n| format!(r#"{{"id":"{n:05}","p":1,"n":{n},"lines":[{{"qty":1,"sku":{n}}}]}}"#))).await;
+    node.load(
+        (0..count).map(|n| format!(r#"{{"id":"{n:05}","p":1,"n":{n},"lines":[{{"qty":1,"sku":{n}}},{{"sku":-1}}]}}"#)),
+    )
+    .await;
     node
 }
 
@@ -129,7 +132,9 @@ async fn the_forms_that_query_builders_write_use_their_indexes() {
         "JOIN (SELECT VALUE EXISTS(SELECT VALUE l FROM l IN c.lines WHERE l.sku = 7)) AS v0 WHERE v0",
         "JOIN l IN c.lines WHERE l.sku BETWEEN 7 AND 7.5",
         "WHERE ARRAY_CONTAINS(c.lines, {qty: 1, sku: 7}, true)",
-        "WHERE ARRAY_CONTAINS([7], c.n, true)",
+        "WHERE ARRAY_CONTAINS([7], c.n, true) = true",
+        "WHERE ARRAY_CONTAINS(c.lines, {sku: 7}, true) AND ARRAY_CONTAINS(c.lines, {sku: -1}, true)",
+        "WHERE ARRAY_CONTAINS(c.lines, {sku: -1}, true) AND ARRAY_CONTAINS(c.lines, {sku: 7}, true)",
     ] {
         assert_eq!(
             read(&node, &format!("SELECT VALUE c.n FROM c {rest}")).await,
@@ -137,5 +142,7 @@ async fn the_forms_that_query_builders_write_use_their_indexes() {
             "{rest}"
         );
     }
+    let nested = "SELECT VALUE r.n FROM (SELECT VALUE root FROM root) AS r WHERE r.n = 7";
+    assert_eq!(read(&node, nested).await, (vec!["7".to_owned()], 1.0));
     assert_eq!(read(&node, "SELECT VALUE COUNT(c) + COUNT(c.id) FROM c").await, (vec!["200".to_owned()], 1.0));
 }
