@@ -355,8 +355,8 @@ impl<'a> Analysis<'a> {
 }
 
 /// The fewest values that any constraint lists for a path.
-pub fn one_of<'a>(constraints: &'a [Constraint], path: &[PathStep]) -> Option<&'a [String]> {
-    let lists = constraints.iter().filter_map(|constraint| match constraint {
+pub fn one_of<'a>(constraints: impl IntoIterator<Item = &'a Constraint>, path: &[PathStep]) -> Option<&'a [String]> {
+    let lists = constraints.into_iter().filter_map(|constraint| match constraint {
         (Subject::Path(steps), Values::OneOf(list)) if steps == path => Some(&list[..]),
         _ => None,
     });
@@ -364,8 +364,8 @@ pub fn one_of<'a>(constraints: &'a [Constraint], path: &[PathStep]) -> Option<&'
 }
 
 /// What the ranges on a subject have in common. Different elements of an array may lie in each, so there it is the first.
-pub fn within(constraints: &[Constraint], subject: &Subject) -> Option<Encodings> {
-    let ranges = constraints.iter().filter_map(|constraint| match constraint {
+pub fn within<'a>(constraints: impl IntoIterator<Item = &'a Constraint>, subject: &Subject) -> Option<Encodings> {
+    let ranges = constraints.into_iter().filter_map(|constraint| match constraint {
         (each, Values::Within(range)) if each == subject => Some(range.clone()),
         _ => None,
     });

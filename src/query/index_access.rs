@@ -10,7 +10,7 @@ use super::{entry, order};
 use crate::model::{IndexPath, Name, PathStep, SecondaryIndex, prefixed, quote};
 
 /// A path that would multiply the ranges or partitions past this is left to the evaluator.
-pub const MAX_RANGES: usize = 4096;
+const MAX_RANGES: usize = 4096;
 const STEPS_PER_RANGE: usize = 128;
 
 #[derive(Debug)]
@@ -62,15 +62,15 @@ pub fn can_list(budget: &Budget, range_count: usize) -> bool {
 impl IndexAccess {
     pub(super) fn new(
         index: &SecondaryIndex,
-        constraints: &[Constraint],
+        constraints: &[&Constraint],
         wanted: &WantedOrder,
         budget: &Budget,
     ) -> Self {
         let paths = &index.definition.paths;
         let (mut prefixes, mut equality_count) = (vec![vec![index.id]], 0);
         for path in paths {
-            let values =
-                one_of(constraints, &path.steps).filter(|values| can_list(budget, values.len() * prefixes.len()));
+            let values = one_of(constraints.iter().copied(), &path.steps)
+                .filter(|values| can_list(budget, values.len() * prefixes.len()));
             let component = |json: &String| {
                 order::encode(Some(json), budget).ok().map(|mut bytes| {
                     entry::cut_short(&mut bytes, 0);
@@ -93,7 +93,8 @@ impl IndexAccess {
         let order =
             (0..=equality_count).filter_map(|skipped| wanted.in_index(paths, skipped)).max_by_key(|order| order.count);
         let next = paths.get(equality_count);
-        let bounds = next.and_then(|path| within(constraints, &Subject::Path(path.steps.clone()))).map(widened);
+        let bounds =
+            next.and_then(|path| within(constraints.iter().copied(), &Subject::Path(path.steps.clone()))).map(widened);
         let has_bounds = bounds.is_some();
         let skips_undefined = wanted.ignores_undefined && order.is_some_and(|order| order.skipped == equality_count);
         let bounds = bounds.or_else(|| skips_undefined.then(|| vec![Tag::Null as u8]..vec![u8::MAX]));

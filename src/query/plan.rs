@@ -11,7 +11,7 @@ use std::ops::{Range, RangeInclusive};
 use super::Query;
 use super::budget::Budget;
 use super::constraint::{Analysis, Constraint, Subject, Values, one_of, within};
-use super::index_access::{IndexAccess, MAX_RANGES, WantedOrder, can_list, counted};
+use super::index_access::{IndexAccess, WantedOrder, can_list, counted};
 use super::order;
 use super::scope::{Constants, Scope};
 use crate::model::{ItemKey, PartitionKey, PathStep, Schema, SecondaryIndex, Timestamp, json};
@@ -19,7 +19,7 @@ use crate::model::{ItemKey, PartitionKey, PathStep, Schema, SecondaryIndex, Time
 /// About as many as the longest text can name one by one.
 const MAX_LISTED_KEYS: usize = 16 << 10;
 const MAX_RIVALS: usize = 3;
-/// A query that needs no more rows than this would rather have them in order than have fewer candidates.
+/// A page has at most this many. Unless it skips more, it would rather have its candidates in order than have fewer.
 const FEW_ROWS: u64 = 1000;
 
 #[derive(Debug)]
@@ -53,7 +53,7 @@ struct Planner<'a> {
     analysis: Analysis<'a>,
     budget: &'a Budget,
     order: WantedOrder,
-    needs_few_rows: bool,
+    skips_few_rows: bool,
 }
 
 impl Query {
@@ -77,10 +77,8 @@ impl Query {
         let constants = Constants { parameters: &self.parameters, now_millis, random_seed: 0 };
         let (statement, scope) = (self.first_statement(), Scope::new(constants, &budget, &[], None));
         let analysis = Analysis::of(statement, scope);
-        let (order, limit) = (self.wanted_order(&analysis, &budget), self.statement.limit);
-        let needs_few_rows =
-            order.ignores_undefined || limit.is_some_and(|rows| rows.saturating_add(self.statement.offset) <= FEW_ROWS);
-        let mut planner = Planner { analysis, budget: &budget, order, needs_few_rows };
+        let (order, skips_few_rows) = (self.wanted_order(&analysis, &budget), self.statement.offset <= FEW_ROWS);
+        let mut planner = Planner { analysis, budget: &budget, order, skips_few_rows };
         let partitions = partition
             .map(|partition| vec![partition.clone()])
             .or_else(|| planner.partitions(schema, &planner.analysis.constraints));
@@ -132,22 +130,23 @@ impl Planner<'_> {
         }
         let mut usable = self.index_accesses(schema, indexes, partitions);
         usable.sort_by_key(|access| Reverse((access.narrowness(), access.order.is_some(), access.are_points)));
-        if usable.first().is_none_or(|best| best.equality_count == 0)
-            && let Some(deadlines) = self.deadlines().filter(|_| partitions.is_none())
-        {
-            return (deadlines, Vec::new());
-        }
         // Within partitions, the chosen index must be sure to read no more than a scan of them would.
         let is_safe = |access: &IndexAccess| access.pins_partition || access.are_points;
-        let ordered = usable.iter().position(|access| self.needs_few_rows && access.usable_order().is_some());
-        let chosen = ordered.or_else(|| usable.iter().position(is_safe)).map(|place| usable.remove(place));
+        let ordered = usable.iter().position(|access| self.skips_few_rows && access.usable_order().is_some());
+        let deadlines = self.deadlines().filter(|deadlines| {
+            let is_ordered = matches!(deadlines, Access::Deadlines { is_ordered: true, .. }) && self.skips_few_rows;
+            partitions.is_none() && (is_ordered || usable.iter().all(|access| access.equality_count == 0))
+        });
+        let place = ordered.or_else(|| usable.iter().position(is_safe)).filter(|_| deadlines.is_none());
+        let chosen = place.map(|place| usable.remove(place));
+        usable.retain(|access| deadlines.is_none() || access.equality_count > 0);
         let mut rivals = Vec::new();
         for access in usable {
             if rivals.len() < MAX_RIVALS && rivals.iter().chain(&chosen).all(|other| access.may_beat(other)) {
                 rivals.push(access);
             }
         }
-        (chosen.map_or(Access::Scan, Access::Index), rivals)
+        (chosen.map(Access::Index).or(deadlines).unwrap_or(Access::Scan), rivals)
     }
 
     /// Through each index that is of use, and through a union for each `OR` whose branches all have one.
@@ -164,7 +163,7 @@ impl Planner<'_> {
             true => can_list(self.budget, access.ranges.len() * partitions.map_or(1, <[_]>::len)),
             false => access.narrows_beyond(&Vec::from_iter(known.iter().map(|key| key.steps()))),
         };
-        let through = |index: &SecondaryIndex, constraints: &[Constraint], order: &WantedOrder| {
+        let through = |index: &SecondaryIndex, constraints: &[&Constraint], order: &WantedOrder| {
             let mut access = IndexAccess::new(index, constraints, order, self.budget);
             let pinned = &index.definition.paths[..access.equality_count];
             access.pins_partition = known.iter().all(|key| pinned.iter().any(|path| path.steps == key.steps()));
@@ -174,13 +173,11 @@ impl Planner<'_> {
             };
             is_usable.then_some(access)
         };
-        let all = &self.analysis.constraints;
-        let each: Vec<_> = indexes.map(|index| (index, through(index, all, &self.order))).collect();
+        let all = Vec::from_iter(&self.analysis.constraints);
+        let each: Vec<_> = indexes.map(|index| (index, through(index, &all, &self.order))).collect();
 
-        let value_count =
-            all.iter().map(|(_, values)| if let Values::OneOf(list) = values { list.len() } else { 1 }).sum();
         let of_branch = |branch: &Vec<Constraint>| {
-            let constraints = can_list(self.budget, value_count).then(|| [&all[..], branch].concat())?;
+            let constraints = Vec::from_iter(all.iter().copied().chain(branch));
             let narrower = |(index, without): &(&SecondaryIndex, Option<IndexAccess>)| {
                 let access = through(index, &constraints, &WantedOrder::default())?;
                 without.as_ref().is_none_or(|without| access.ranges != without.ranges).then_some(access)
@@ -206,8 +203,8 @@ impl Planner<'_> {
                     && index.definition.paths.iter().any(|path| *subject == Subject::Path(path.steps.clone()))
             };
             for wanted in all.iter().filter(|(subject, _)| is_indexed(subject)).take(1 + MAX_RIVALS) {
-                let others = all.iter().filter(|(subject, _)| *subject != wanted.0 && value_count <= MAX_RANGES);
-                let other = through(index, &Vec::from_iter(others.chain([wanted]).cloned()), &self.order);
+                let others = all.iter().filter(|(subject, _)| *subject != wanted.0);
+                let other = through(index, &Vec::from_iter(others.chain([wanted]).copied()), &self.order);
                 by_element.extend(other.filter(|other| other.ranges != access.ranges));
             }
         }

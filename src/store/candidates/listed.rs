@@ -85,6 +85,11 @@ impl KeyList {
         if !self.has_passed(part, rank) {
             self.sequel.push(&place(part, rank), key.as_bytes());
         }
+        self.pass_over();
+    }
+
+    /// Counts a key that was read for it.
+    pub fn pass_over(&mut self) {
         self.room = self.room.and_then(|room| room.checked_sub(1)).filter(|_| !self.sequel.is_cut_short());
     }
 

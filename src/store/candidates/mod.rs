@@ -14,16 +14,14 @@ mod race;
 
 use std::sync::Arc;
 
-use foldhash::HashSet;
-
 use self::{
     by_entry::MergedEntries,
     by_key::{ByKey, Through},
     by_position::{ByPosition, Stream},
-    challenge::{Challenge, Verdict},
+    challenge::{Challenge, Given, Verdict},
     entries::is_among,
     listed::Listed,
-    race::{FIRST_ROUND, Race, Standing},
+    race::{LONGEST_RIVAL, Race, Standing},
 };
 pub use self::{
     by_position::Chunk,
@@ -31,7 +29,7 @@ pub use self::{
 };
 use super::view::View;
 use crate::{
-    model::{ItemKey, Result},
+    model::Result,
     query::{Access, IndexAccess, Plan, Run, Sequel, SequelReader},
 };
 
@@ -46,7 +44,7 @@ pub struct Candidates {
     pub list: Option<Arc<Sequel>>,
     challenge: Option<Challenge>,
     /// The items that it gave before its present source took over, and during a challenge.
-    given: HashSet<ItemKey>,
+    given: Given,
     /// What the bounds of its source lack at their start.
     pinned_position: Vec<u8>,
 }
@@ -90,14 +88,16 @@ impl Candidates {
             }
             (Access::Index(index), _) if let Some(order) = index.usable_order() => {
                 let entries = MergedEntries::new(0..view.parts.len(), index, order, after);
-                let challenge = challenge_to(index, view, plan, run, &prefixes);
+                let challenge = Challenge::of_rivals(view, run, plan, &prefixes);
                 Self { challenge, ..by_position(vec![Stream::Entries(entries)], true, index.has_array) }
             }
-            (Access::Deadlines { range, is_ordered }, _) if run.takes_any_order() => by_position(
-                Stream::of_deadlines(view, range, if *is_ordered { after } else { &[] }),
-                *is_ordered,
-                false,
-            ),
+            (Access::Deadlines { range, is_ordered }, _) if run.takes_any_order() => {
+                let streams = Stream::of_deadlines(view, range, if *is_ordered { after } else { &[] });
+                Self {
+                    challenge: Challenge::of_rivals(view, run, plan, &prefixes),
+                    ..by_position(streams, *is_ordered, false)
+                }
+            }
             _ => Self::by_key(view, plan, run, prefixes, list)?,
         };
         if run.streams() || candidates.are_sorted() {
@@ -117,32 +117,33 @@ impl Candidates {
         prefixes: Vec<Vec<u8>>,
         mut list: Option<Arc<Sequel>>,
     ) -> Result<Self> {
-        let race = |first: Option<&IndexAccess>, most| {
-            Race::new(view, run, &prefixes, first.into_iter().chain(&plan.rivals), most)
+        let race = |first: Option<(&IndexAccess, u64)>| {
+            let most = first.map_or(LONGEST_RIVAL, |(_, most)| most.min(LONGEST_RIVAL));
+            Race::new(view, run, &prefixes, first.into_iter().chain(plan.rivals.iter().map(|rival| (rival, most))))
         };
         let mut challenge = None;
         match &plan.access {
             _ if !run.needs_items() || list.as_ref().is_some_and(|list| !list.is_abandoned()) => {}
             Access::Index(index) if index.are_points && (run.streams() || plan.rivals.is_empty()) => {
-                challenge = challenge_to(index, view, plan, run, &prefixes);
+                challenge = Challenge::of_rivals(view, run, plan, &prefixes);
             }
             // A range with many entries is mostly quicker to scan for. If its keys prove to lie far ahead, it is listed after all.
             Access::Index(index) if run.streams() => {
-                let (mut race, most) = (race(Some(index), Some(u64::MAX)), KeyList::most_of_range(view, run) as usize);
-                let head_start = if list.is_some() { 0 } else { most };
+                let (mut race, most) = (race(Some((index, u64::MAX))), KeyList::most_of_range(view, run) as usize);
+                let head_start = if list.is_some() { 0 } else { race.least_cost() + most };
                 let standing = race.run(view, head_start)?;
                 challenge =
                     matches!(standing, Standing::Undecided).then(|| Challenge::new(view, run, race, head_start));
                 list = Some(standing.into_list());
             }
             Access::Index(index) => {
-                let most = (!index.are_points).then(|| KeyList::most_of_range(view, run));
-                list = Some(race(Some(index), most).run(view, usize::MAX)?.into_list());
+                let most = if index.are_points { LONGEST_RIVAL } else { KeyList::most_of_range(view, run) };
+                list = Some(race(Some((index, most))).run(view, usize::MAX)?.into_list());
             }
             Access::Deadlines { range, .. } if list.is_none() => {
                 list = Some(KeyList::of_deadlines(view, range, run)?.finish())
             }
-            Access::Scan if !plan.rivals.is_empty() => challenge = Some(Challenge::new(view, run, race(None, None), 0)),
+            Access::Scan if !plan.rivals.is_empty() => challenge = Some(Challenge::new(view, run, race(None), 0)),
             Access::Deadlines { .. } | Access::Scan | Access::Counters | Access::Keys(_) => {}
         }
         let reader = list.as_ref().and_then(|list| list.after(&place_reached(view, run).unwrap_or_default(), 0));
@@ -209,9 +210,9 @@ impl Candidates {
                 .retain(|header| view.parts[chunk.part].is_live(header) && is_among(&self.prefixes, &header.key));
             chunk.bound.iter_mut().for_each(|bound| _ = bound.splice(..0, self.pinned_position.iter().copied()));
             if self.challenge.is_some() {
-                self.given.extend(chunk.headers.iter().map(|header| header.key.clone()));
-            } else if !self.given.is_empty() {
-                chunk.headers.retain(|header| !self.given.contains(&header.key));
+                chunk.headers.iter().for_each(|header| self.given.add(&header.key));
+            } else if !self.given.keys.is_empty() {
+                chunk.headers.retain(|header| !self.given.keys.contains(&header.key));
             }
             chunk
         }))
@@ -221,22 +222,11 @@ impl Candidates {
         let Some(challenge) = &mut self.challenge else { return Ok(()) };
         match challenge.advance(view, self.scanned, &self.given)? {
             Verdict::Undecided => return Ok(()),
-            Verdict::Stay => self.given = HashSet::default(),
+            Verdict::Stay => self.given = Given::default(),
             Verdict::ChangeToList(listed, list) => (self.source, self.list) = (Source::Listed(listed), Some(list)),
             Verdict::ChangeToFallback(by_key) => self.source = Source::ByKey(by_key),
         }
         self.challenge = None;
         Ok(())
     }
-}
-
-/// For the plan's own index, if that has rivals.
-fn challenge_to(index: &IndexAccess, view: &View, plan: &Plan, run: &Run, prefixes: &[Vec<u8>]) -> Option<Challenge> {
-    let likeliest = plan.rivals.first()?;
-    let race = Race::new(view, run, prefixes, [index].into_iter().chain(&plan.rivals), None);
-    let mut challenge = Challenge::new(view, run, race, FIRST_ROUND);
-    challenge.is_first_in_use = true;
-    challenge.fallback = (likeliest.are_points && likeliest.narrowness() > index.narrowness())
-        .then(|| ByKey::new(view, Through::Points(likeliest), prefixes, run));
-    Some(challenge)
 }

@@ -18,8 +18,8 @@ use crate::{
 
 /// The first round reads about this many entries of each index.
 pub const FIRST_ROUND: usize = 32;
-/// A list that is longer is given up, unless the plan needs it whatever the race shows.
-const LONGEST_RIVAL: u64 = 64 << 10;
+/// A longer list is given up, unless the query has no other way to use its index.
+pub const LONGEST_RIVAL: u64 = 64 << 10;
 /// Beginning to read a range costs about as much as this many of its entries.
 const ENTRIES_PER_SEEK: usize = 8;
 /// Of one index, in one read.
@@ -56,17 +56,15 @@ impl Standing {
 }
 
 impl Race {
-    /// The first index may list `most` keys, if that is given.
+    /// Each index comes with the most entries that it may list. A list's memory has a limit too.
     pub fn new<'a>(
         view: &View,
         run: &Run,
         prefixes: &[Vec<u8>],
-        indexes: impl Iterator<Item = &'a IndexAccess>,
-        mut most: Option<u64>,
+        indexes: impl Iterator<Item = (&'a IndexAccess, u64)>,
     ) -> Self {
-        let most_of_others = most.map_or(LONGEST_RIVAL, |most| most.min(LONGEST_RIVAL));
-        let runner = |index: &IndexAccess| {
-            let (list, mut unread) = (KeyList::new(view, run, most.take().unwrap_or(most_of_others)), VecDeque::new());
+        let runner = |(index, most): (&IndexAccess, u64)| {
+            let (list, mut unread) = (KeyList::new(view, run, most), VecDeque::new());
             for part in list.first_part()..view.parts.len() {
                 let own = view.prefixes_in(part, prefixes);
                 if own.is_empty() {
@@ -83,6 +81,11 @@ impl Race {
             Runner { list, unread, entry_count: 0, cost: 0 }
         };
         Self { runners: indexes.map(runner).collect(), prefixes: prefixes.to_vec() }
+    }
+
+    /// What the first index costs even if it has no entry.
+    pub fn least_cost(&self) -> usize {
+        self.runners.first().map_or(0, |first| first.unread.len() * ENTRIES_PER_SEEK)
     }
 
     /// Goes on until it is decided, or each index has cost as much as this many entries.
@@ -116,9 +119,13 @@ impl Race {
         for Runner { list, unread, entry_count, cost } in behind {
             let read = Vec::from_iter(unread.drain(..range_count.min(unread.len())));
             for ((part, _), entries) in read.iter().zip(found.by_ref()) {
-                for Entry { key, .. } in entries.iter().filter(|entry| is_among(&self.prefixes, &entry.key)) {
-                    list.push(*part, &view.snapshot.rank(key), key);
-                    *entry_count += 1;
+                for Entry { key, .. } in &entries {
+                    if is_among(&self.prefixes, key) {
+                        list.push(*part, &view.snapshot.rank(key), key);
+                        *entry_count += 1;
+                    } else {
+                        list.pass_over();
+                    }
                 }
                 *cost += entries.len() + ENTRIES_PER_SEEK;
             }

@@ -15,7 +15,7 @@ const INDEXES: [&[&str]; 7] =
     [&["/a"], &["/b", "/a"], &["/p", "/b"], &["/tags/[]"], &["/lines/[]/sku", "/b"], &["/c/d"], &["/_ts"]];
 
 /// `{x}` and `{y}` stand for random values.
-const FILTERS: [&str; 48] = [
+const FILTERS: [&str; 49] = [
     "true",
     "true",
     "c.a = {x}",
@@ -63,6 +63,7 @@ const FILTERS: [&str; 48] = [
     "EXISTS(SELECT 1 FROM c JOIN (SELECT VALUE l FROM l IN c.lines WHERE l.sku = {x}) m JOIN (SELECT VALUE c.a > {y}) v WHERE v)",
     "EXISTS(SELECT 1 FROM c JOIN (SELECT VALUE COUNT(1) FROM t IN c.tags WHERE t = {x}) n JOIN (SELECT VALUE c.a = {y}) v WHERE NOT v)",
     "{x} = null OR {y} OR c.a = {x}",
+    "EXPIRE_TIME(c) > GetCurrentTimestamp() + 2000 AND c.a = {x}",
     "EXPIRE_TIME(c) <= GetCurrentTimestamp() + 4000",
 ];
 

@@ -48,6 +48,7 @@ async fn the_narrowest_index_is_found_whatever_the_order_of_their_creation() {
             ("VALUE SUM(c.n)", "c.status = 'active' AND c.team = 7", "", 1, 200.0),
             ("VALUE c.n", "c.status = 'active' AND c.team = 7", "ORDER BY c.email", 200, 600.0),
             ("TOP 5 VALUE c.n", "c.status = 'active'", "ORDER BY c.n DESC", 5, 20.0),
+            ("VALUE c.n", "c.status = 'active'", "ORDER BY c.n DESC OFFSET 0 LIMIT 5000", 5000, 7000.0),
             ("TOP 5 VALUE c.n", "c.status = 'gone'", "ORDER BY c.n", 5, 50.0),
             ("TOP 5 VALUE c.n", "c.n < 300", "ORDER BY c.rank DESC", 5, 500.0),
             ("TOP 25 VALUE c.n", "c.team = 7", "ORDER BY c.n DESC", 25, 500.0),
@@ -145,4 +146,34 @@ async fn the_forms_that_query_builders_write_use_their_indexes() {
     let nested = "SELECT VALUE r.n FROM (SELECT VALUE root FROM root) AS r WHERE r.n = 7";
     assert_eq!(read(&node, nested).await, (vec!["7".to_owned()], 1.0));
     assert_eq!(read(&node, "SELECT VALUE COUNT(c) + COUNT(c.id) FROM c").await, (vec!["200".to_owned()], 1.0));
+}
+
+#[tokio::test]
+async fn many_empty_ranges_do_not_pass_for_a_wide_one() {
+    let node = with_container(sharded(16, -1)).await;
+    node.create_index("i", &["/device", "/n"], false).await;
+    node.load((0..3000).map(|n| format!(r#"{{"id":"{n}","device":{},"n":{n}}}"#, n % 300))).await;
+    let devices = Vec::from_iter((0..300).map(|device| device.to_string())).join(",");
+    let (rows, charge) =
+        read(&node, &format!("SELECT VALUE c.n FROM c WHERE c.device IN ({devices}) AND c.n >= 2995")).await;
+    assert_eq!((rows.len(), charge), (5, 5.0));
+}
+
+#[tokio::test]
+async fn a_first_page_is_read_in_order_past_an_index_that_nearly_all_items_match() {
+    let node = with_container(sharded(2, -1)).await;
+    for name in ["done", "n"] {
+        node.create_index(name, &[&format!("/{name}")], false).await;
+    }
+    node.load((0..3000).map(|n| format!(r#"{{"id":"{n}","done":{},"n":{n},"ttl":{}}}"#, n == 2999, 100 + n))).await;
+    for (rest, first) in [
+        ("NOT c.done ORDER BY c.n DESC", "2998"),
+        ("NOT c.done AND IS_DEFINED(EXPIRE_TIME(c)) ORDER BY EXPIRE_TIME(c)", "0"),
+        ("c.done AND IS_DEFINED(EXPIRE_TIME(c)) ORDER BY EXPIRE_TIME(c)", "2999"),
+    ] {
+        let query = format!("SELECT VALUE c.n FROM c WHERE {rest}");
+        let request = QueryItemsRequest { container: node.name(), query, page_size: 10, ..Default::default() };
+        let page = node.items().query_items(request).await.unwrap().into_inner();
+        assert!(page.rows[0] == first && page.request_charge < 60.0, "{rest}: {page:?}");
+    }
 }
