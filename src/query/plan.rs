@@ -285,6 +285,11 @@ impl Plan {
         matches!(self.access, Access::Index(IndexAccess { are_points: false, .. }) | Access::Deadlines { .. })
     }
 
+    /// Whether its index orders the rows only in part.
+    pub fn reads_all_ties(&self) -> bool {
+        matches!(&self.access, Access::Index(index) if index.order.is_some_and(|order| !order.settles_ties))
+    }
+
     /// Whether a page reads no more than some partitions, or about its own rows.
     pub fn is_short(&self, streams: bool) -> bool {
         self.partitions.is_some()

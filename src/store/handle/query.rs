@@ -359,7 +359,7 @@ impl Scan {
     fn finish(self, exhausted: bool, sequels: &Sequels) -> Result<QueryPage> {
         let Judge { run, mut charge, retrieved, damage, mut pays_at_end, .. } = self.judge;
         let Feeder { view, candidates, .. } = self.feeder;
-        let (streams, surplus) = (run.streams(), Paging::surplus(&candidates, &run));
+        let (streams, surplus) = (run.streams(), Paging::surplus(&candidates, &self.plan, &run));
         let (page, gathered) = run.finish_with_sequel(exhausted)?;
         if charge.0 == 0.0 {
             (charge, pays_at_end) = (RequestUnits::LOOKUP, true);

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     model::Result,
-    query::{Page, Run, Sequel, SequelKind, SequelReader},
+    query::{Page, Plan, Run, Sequel, SequelKind, SequelReader},
 };
 
 /// A page whose items come in the order of its rows reads up to one chunk too many. It keeps a sequel only if it has had
@@ -70,10 +70,13 @@ impl Paging {
     }
 
     /// The most rows that a page may gather from these candidates and still do without a sequel.
-    pub fn surplus(candidates: &Candidates, run: &Run) -> usize {
+    pub fn surplus(candidates: &Candidates, plan: &Plan, run: &Run) -> usize {
+        let many = run.demand().saturating_add(LEAST_TIES);
         match (candidates.are_sorted(), run.has_joins()) {
             (false, _) => 0,
-            (true, false) => run.demand().saturating_add(LEAST_TIES),
+            // The filter may have passed few of the ties, and each page would read them all again.
+            (true, false) if plan.reads_all_ties() && candidates.scanned() > many => run.demand().saturating_mul(2),
+            (true, false) => many,
             // One chunk can have any number of rows.
             (true, true) => usize::MAX,
         }
