@@ -21,6 +21,10 @@ const WRITE_COSTS: [f64; 12] = [4.95, 6.29, 6.67, 7.04, 9.52, 11.23, 22.67, 48.1
 
 /// Threads and nodes disagree a little about the time, and must not earn that difference twice.
 const LONGEST_LEAD: Duration = Duration::from_secs(1);
+/// The most that other throttled requests add to a delay. The bucket holds this much, so waiting loses no budget.
+const LONGEST_QUEUE: Duration = Duration::from_secs(1);
+/// The most that one of them adds, since the debt of one large item says nothing of what the others cost.
+const LONGEST_TURN: Duration = Duration::from_millis(100);
 
 impl RequestUnits {
     /// The least that a call costs, also one that finds nothing.
@@ -116,6 +120,16 @@ pub struct Budget {
     pub spent_by_purge: RequestUnits,
 }
 
+/// Gives each throttled request a time of its own to try again. If all came back as soon as the debt was paid, one would get
+/// through, and the others would soon have used up their retries.
+#[derive(Default)]
+pub struct RetryQueue {
+    /// The next time that is free.
+    end: Option<Timestamp>,
+    /// What a request is taken to cost: twice the first debt since one was admitted, which was partly paid for.
+    turn: Option<Duration>,
+}
+
 impl Budget {
     pub fn new(throughput: Throughput, now: Timestamp) -> Self {
         Self {
@@ -150,12 +164,26 @@ impl Budget {
         self.time = self.time.min(now + LONGEST_LEAD);
     }
 
+    pub fn is_spent(&self) -> bool {
+        self.rate().is_some() && self.for_requests <= 0.0
+    }
+
+    /// How long until the bucket for requests holds more than `units`.
+    pub fn wait_for(&self, units: RequestUnits) -> Duration {
+        let rate = self.rate().filter(|_| self.for_requests <= units.0);
+        rate.map_or(Duration::ZERO, |rate| time_to_earn(units.0 - self.for_requests, rate))
+    }
+
     /// Throttles a request while its bucket is empty.
-    pub fn admit(&self) -> Result<()> {
-        let Some(rate) = self.rate().filter(|_| self.for_requests <= 0.0) else {
+    pub fn admit(&self, queue: &mut RetryQueue) -> Result<()> {
+        if !self.is_spent() {
+            queue.turn = None;
             return Ok(());
-        };
-        let delay = time_to_earn(-self.for_requests, rate);
+        }
+        let wait = self.wait_for(RequestUnits(0.0));
+        let delay = queue.end.map_or(wait, |end| end.since(self.time).clamp(wait, wait + LONGEST_QUEUE));
+        queue.end = Some(self.time + delay + *queue.turn.get_or_insert(LONGEST_TURN.min(2 * wait)));
+        let rate = self.throughput.0;
         let message = format!(
             "the container's {rate} request units a second are spent; retry in {} ms, or raise \
              request_units_per_second",
@@ -223,14 +251,38 @@ mod tests {
     }
 
     #[test]
+    fn writers_that_wait_as_they_are_told_take_turns_and_use_the_whole_budget() {
+        for writer_count in [1, 4, 64] {
+            let (mut budget, mut queue) = (Budget::new(Throughput(400), Timestamp(0)), RetryQueue::default());
+            // For each: when it next tries, and how often its present write has been refused.
+            let (mut writers, mut write_count) = (vec![(Timestamp(0), 0); writer_count], 0);
+            while let Some((time, refusals)) = writers.iter_mut().min().filter(|(time, _)| time.0 < 20_000) {
+                budget.refill(*time);
+                match budget.admit(&mut queue) {
+                    Ok(()) => {
+                        budget.charge_user(RequestUnits(5.0));
+                        (*time, *refusals, write_count) = (Timestamp(time.0 + 1), 0, write_count + 1);
+                    }
+                    Err(refusal) => (*time, *refusals) = (*time + refusal.retry_delay().unwrap(), *refusals + 1),
+                }
+                assert!(*refusals <= 5, "one of {writer_count} writers");
+            }
+            assert!((1660..=1681).contains(&write_count), "{write_count} by {writer_count} writers");
+        }
+    }
+
+    #[test]
     fn the_purge_gets_only_the_overflow() {
         let mut budget = Budget::new(Throughput(400), Timestamp(0));
         budget.charge_user(RequestUnits(600.0));
-        assert_eq!(budget.admit().unwrap_err().retry_delay(), Some(Duration::from_millis(501)));
+        assert_eq!(
+            budget.admit(&mut RetryQueue::default()).unwrap_err().retry_delay(),
+            Some(Duration::from_millis(501))
+        );
         assert_eq!(budget.purge_wait(), Some(Timestamp(1501)));
 
         budget.refill(Timestamp(1500));
-        assert!(budget.admit().is_ok());
+        assert!(!budget.is_spent());
         assert_eq!(budget.purge_allowance(), 0);
 
         budget.refill(Timestamp(1501));

@@ -32,7 +32,7 @@ mod time;
 mod timeline;
 mod ttl;
 
-pub use budget::{Budget, RequestUnits, Throughput};
+pub use budget::{Budget, RequestUnits, RetryQueue, Throughput};
 pub use cursor::{AckId, Cursor, Start};
 pub use document::{Body, Document};
 pub use epoch::{Epoch, Epochs, Etag, Revision, Sequence};

@@ -13,7 +13,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedMutexGuard, watch};
 
 use super::{mailbox::Mailbox, time::Time};
-use crate::model::{Budget, Name, RequestUnits, Result, Revision, Schema, Shard, ShardName, Timestamp};
+use crate::model::{Budget, Name, RequestUnits, Result, RetryQueue, Revision, Schema, Shard, ShardName, Timestamp};
 
 /// How long reads may go unbilled, if they spend less than a slice of the budget.
 const BILLING_DELAY: Duration = Duration::from_secs(1);
@@ -46,6 +46,7 @@ pub struct Local {
     /// The time of the last durable commit that this node made.
     own_commit_time: AtomicI64,
     meter: Mutex<Meter>,
+    retries: Mutex<RetryQueue>,
     throttled_count: AtomicU64,
     /// Held by the pull that listens for events, so that an event wakes one pull and not all that wait.
     pub listeners: SubscriptionLocks,
@@ -167,6 +168,7 @@ impl Local {
             is_listed: AtomicBool::new(false),
             own_commit_time: AtomicI64::new(0),
             meter: Mutex::new(meter),
+            retries: Mutex::default(),
             throttled_count: AtomicU64::new(0),
             listeners: SubscriptionLocks::default(),
             filters: SubscriptionLocks::default(),
@@ -201,7 +203,10 @@ impl Local {
 
     /// Asks a budget whether a request may run, and counts the refusals.
     pub fn admit(&self, budget: &Budget) -> Result<()> {
-        budget.admit().inspect_err(|_| {
+        if budget.throughput.is_serverless() {
+            return Ok(());
+        }
+        budget.admit(&mut self.retries.lock()).inspect_err(|_| {
             self.throttled_count.fetch_add(1, Relaxed);
         })
     }
@@ -209,6 +214,13 @@ impl Local {
     /// As of the last commit, which may be later than a reader's view.
     pub fn is_provisioned(&self) -> bool {
         !self.meter.lock().copy.throughput.is_serverless()
+    }
+
+    /// How long until reads can spend this much, or a slice of the budget if that is less.
+    pub fn wait_for(&self, units: RequestUnits, now: Timestamp) -> Duration {
+        let mut budget = self.meter.lock().copy;
+        budget.refill(now);
+        budget.slice().map_or(Duration::ZERO, |slice| budget.wait_for(RequestUnits(units.0.min(slice.0))))
     }
 
     pub fn throttled_count(&self) -> u64 {

@@ -113,10 +113,7 @@ impl Turn<'_> {
                 self.shard.state.budget.charge_user(cost);
                 (count, charge) = (count + 1, charge + cost);
             }
-            if index + 1 == self.share.weight
-                || self.bytes >= self.share.bytes
-                || self.shard.state.budget.admit().is_err()
-            {
+            if index + 1 == self.share.weight || self.bytes >= self.share.bytes || self.shard.state.budget.is_spent() {
                 resume_after = Some(header.key.clone());
                 break;
             }

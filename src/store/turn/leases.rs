@@ -49,7 +49,7 @@ impl Turn<'_> {
         let (mut leases, mut charge, mut share) = (Vec::new(), RequestUnits(0.0), ReplyShare::of(reply_bytes));
         let admit = |bytes| Ok(bytes <= limits::REPLY_BYTES && ticket.reserve_reply(bytes).map(|()| true)?);
         for (event, previous) in again.into_iter().chain(fresh).zip(previous) {
-            if self.shard.state.budget.admit().is_err() {
+            if self.shard.state.budget.is_spent() {
                 break;
             }
             match share.grow(event.reply_bytes(), admit) {

@@ -1,5 +1,7 @@
 //! Charges, throttling, and the purge's share.
 
+use std::time::{Duration, Instant};
+
 use lapsedb::proto::*;
 use tonic::Code;
 use tonic_types::StatusExt;
@@ -71,13 +73,14 @@ async fn a_throttled_request_writes_nothing_and_its_delay_is_enough() {
     // It costs three seconds' budget, and still gets through.
     node.create(sized("large", 2 << 20)).await.unwrap();
 
-    for outcome in [
-        node.create(item("a", None)).await.map(drop),
-        node.get("large").await.map(drop),
-        query(&node, "SELECT * FROM c").await.map(drop),
+    // Each is given a time of its own.
+    for (outcome, delay) in [
+        (node.create(item("a", None)).await.map(drop), 2126),
+        (node.get("large").await.map(drop), 2226),
+        (query(&node, "SELECT * FROM c").await.map(drop), 2326),
     ] {
         let status = refused(outcome, Code::ResourceExhausted, "THROTTLED");
-        assert_eq!(status.get_details_retry_info().unwrap().retry_delay.unwrap().as_millis(), 2126);
+        assert_eq!(status.get_details_retry_info().unwrap().retry_delay.unwrap().as_millis(), delay);
     }
     node.advance(2125);
     refused(node.create(item("a", None)).await, Code::ResourceExhausted, "THROTTLED");
@@ -151,10 +154,18 @@ async fn a_scan_goes_into_debt_for_one_item_only() {
     let page = node.items().list_items(list).await.unwrap().into_inner();
     assert_eq!((page.items.len(), page.request_charge, page.next_page_token.is_empty()), (400, 400.0, false));
 
+    // The next page lets the budget build up first, if only for a moment.
+    let (list, start) = (
+        ListItemsRequest { container: node.name(), page_token: page.next_page_token, ..Default::default() },
+        Instant::now(),
+    );
+    refused(node.items().list_items(list).await, Code::ResourceExhausted, "THROTTLED");
+    assert!(start.elapsed() >= Duration::from_millis(100));
+
     // A count cannot end its page early, so it waits for the budget as it goes.
     node.advance(1000);
     let client = Client::clone(&node);
-    let count = tokio::spawn(async move { query(&client, "SELECT VALUE COUNT(c.id) FROM c").await });
+    let count = tokio::spawn(async move { query(&client, "SELECT VALUE COUNT(c._ts) FROM c").await });
     for (spent, wait) in [(5750.0, 500), (5950.0, 1000)] {
         eventually("the count to pay", async || (node.stats().await.user_request_units >= Some(spent)).then_some(()))
             .await;
@@ -177,7 +188,7 @@ async fn isolated_counts_that_wait_for_their_budgets_keep_no_one_else_out() {
         let update =
             UpdateContainerRequest { container: client.name(), request_units_per_second, ..Default::default() };
         client.admin().update_container(update).await.unwrap();
-        counts.spawn(async move { query(&client, "SELECT VALUE COUNT(c.id) FROM c").await });
+        counts.spawn(async move { query(&client, "SELECT VALUE COUNT(c._ts) FROM c").await });
     }
     for _ in 0..5 {
         refused(counts.join_next().await.unwrap().unwrap(), Code::ResourceExhausted, "THROTTLED");
