@@ -1,6 +1,10 @@
 //! The data of the query rows: orders in three shapes, each a function of its index, so that every answer is known.
 
-use std::{cmp::Reverse, fmt};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, BinaryHeap},
+    fmt,
+};
 
 use clap::ValueEnum;
 
@@ -12,6 +16,8 @@ const PLACED_STEP: u64 = 2_246_822_519;
 const ORDERS_PER_CUSTOMER: u64 = 10;
 const REGIONS: u64 = 13;
 pub const TOP: u64 = 10;
+/// How many totals a narrow range has.
+pub const NARROW: u64 = 100;
 /// How many rows a paged query has, if there are enough orders.
 pub const PAGED_ROWS: u64 = 10_000;
 pub const PAGE_SIZE: u32 = 1000;
@@ -33,6 +39,10 @@ pub enum Query {
     Partitions,
     Equality,
     Top,
+    Maximum,
+    Either,
+    TwoIndexes,
+    FilteredTop,
     PagedSort,
     PagedRange,
     Filter,
@@ -53,7 +63,17 @@ impl fmt::Display for Shape {
 }
 
 impl Query {
-    pub const INDEXED: [Self; 5] = [Self::Partitions, Self::Equality, Self::Top, Self::PagedSort, Self::PagedRange];
+    pub const INDEXED: [Self; 9] = [
+        Self::Partitions,
+        Self::Equality,
+        Self::Top,
+        Self::Maximum,
+        Self::Either,
+        Self::TwoIndexes,
+        Self::FilteredTop,
+        Self::PagedSort,
+        Self::PagedRange,
+    ];
     /// These run before there is any index.
     pub const UNINDEXED: [Self; 3] = [Self::Filter, Self::Count, Self::Group];
 
@@ -62,6 +82,10 @@ impl Query {
             Self::Partitions => "`IN` of two partition keys",
             Self::Equality => "equality on an index",
             Self::Top => "`TOP 10 ... ORDER BY`",
+            Self::Maximum => "`MAX` of an indexed path",
+            Self::Either => "`OR` of two indexes",
+            Self::TwoIndexes => "a common value and a range of 100, on two indexes",
+            Self::FilteredTop => "`TOP 10` of a common value, in another index's order",
             Self::PagedSort => "filter, sort and page through 10,000 rows",
             Self::PagedRange => "page through a range of 10,000 rows",
             Self::Filter => "filter with no index",
@@ -71,7 +95,7 @@ impl Query {
     }
 
     pub fn is_sorted(self) -> bool {
-        matches!(self, Self::Top | Self::PagedSort)
+        matches!(self, Self::Top | Self::FilteredTop | Self::PagedSort)
     }
 }
 
@@ -112,12 +136,21 @@ impl Orders {
     pub fn answer(self, query: Query, index: u64) -> Vec<u64> {
         let every = |first: u64, step: u64| (first % step..self.count).step_by(step as usize);
         let totals = |first, step| every(first, step).map(|index| self.total(index));
+        let paid =
+            || (0..self.count).filter(|index| !index.is_multiple_of(self.held_step())).map(|index| self.total(index));
         let mut answer: Vec<u64> = match query {
             Query::Partitions => {
                 [index, index + 1].into_iter().flat_map(|each| totals(each, self.customer_count())).collect()
             }
             Query::Equality | Query::Filter => vec![self.total(index)],
             Query::Top => (self.count - TOP..self.count).rev().collect(),
+            Query::Maximum => vec![self.count - 1],
+            Query::Either => BTreeSet::from([self.total(index), index]).into_iter().collect(),
+            Query::TwoIndexes => paid().filter(|total| (index..index + NARROW).contains(total)).collect(),
+            Query::FilteredTop => {
+                let mut highest = BinaryHeap::from_iter(paid());
+                (0..TOP).map_while(|_| highest.pop()).collect()
+            }
             Query::PagedSort => {
                 let mut held: Vec<u64> = every(0, self.held_step()).collect();
                 held.sort_by_key(|index| Reverse(self.placed(*index)));

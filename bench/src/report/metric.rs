@@ -193,7 +193,7 @@ impl Metric {
             Self::Query { query: Query::Partitions | Query::Equality | Query::Top, .. } => vec![Times(1.0, Mongodb)],
             Self::Query { query: Query::PagedSort | Query::Filter | Query::Count, .. } => vec![Times(2.0, Mongodb)],
             Self::Query { query: Query::Group, .. } => vec![Times(3.0, Mongodb)],
-            Self::Query { query: Query::PagedRange, .. } | Self::IndexBuild { .. } => Vec::new(),
+            Self::Query { .. } | Self::IndexBuild { .. } => Vec::new(),
             Self::OrderLoad { indexes: 0 } | Self::OrderExpiry { indexes: 0 } => Vec::new(),
             Self::OrderLoad { .. } => vec![TimesOwn(0.6, Self::OrderLoad { indexes: 0 }, "with none")],
             Self::OrderExpiry { .. } => vec![TimesOwn(0.6, Self::OrderExpiry { indexes: 0 }, "with none")],

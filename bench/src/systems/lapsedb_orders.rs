@@ -11,7 +11,7 @@ use super::lapsedb::{Client, Node, upsert};
 use crate::{
     item::{self, RESIDENT_TTL},
     options::Row,
-    order::{INDEXES, Orders, PAGE_SIZE, PAGED_ROWS, Query, Shape, TOP},
+    order::{INDEXES, NARROW, Orders, PAGE_SIZE, PAGED_ROWS, Query, Shape, TOP},
     proto::{self, item_service_client::ItemServiceClient},
     report::Metric,
     work::{
@@ -124,6 +124,13 @@ impl QueryStore for Client {
             }
             Query::Equality | Query::Filter => format!("SELECT * FROM c WHERE {email} = '{}'", Orders::email(index)),
             Query::Top => format!("SELECT TOP {TOP} * FROM c ORDER BY {total} DESC"),
+            Query::Maximum => format!("SELECT MAX({total}) AS total FROM c"),
+            Query::Either => format!("SELECT * FROM c WHERE {email} = '{}' OR {total} = {index}", Orders::email(index)),
+            Query::TwoIndexes => format!(
+                "SELECT * FROM c WHERE {status} = 'paid' AND {total} >= {index} AND {total} < {}",
+                index + NARROW
+            ),
+            Query::FilteredTop => format!("SELECT TOP {TOP} * FROM c WHERE {status} = 'paid' ORDER BY {total} DESC"),
             Query::PagedSort => format!("SELECT c.id, {total} FROM c WHERE {status} = 'held' ORDER BY {placed} DESC"),
             Query::PagedRange => format!("SELECT c.id, {total} FROM c WHERE {total} < {PAGED_ROWS}"),
             Query::Count => "SELECT COUNT(1) AS total FROM c".to_owned(),

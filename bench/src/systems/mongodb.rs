@@ -13,7 +13,7 @@ use mongodb::{
 use crate::{
     item::{self, CARTS, Item},
     options::Row,
-    order::{Orders, PAGE_SIZE, PAGED_ROWS, Query, TOP},
+    order::{NARROW, Orders, PAGE_SIZE, PAGED_ROWS, Query, TOP},
     process::{self, Process},
     report::Metric,
     work::{self, Expirations, IN_FLIGHT, Store, Trial, queries::QueryStore},
@@ -183,6 +183,14 @@ impl QueryStore for Collection<RawDocumentBuf> {
             }
             Query::Equality | Query::Filter => self.find(doc! { email: Orders::email(index) }),
             Query::Top => self.find(doc! {}).sort(doc! { total: -1 }).limit(TOP.cast_signed()),
+            Query::Maximum => self.find(doc! {}).sort(doc! { &total: -1 }).limit(1).projection(doc! { total: 1 }),
+            Query::Either => {
+                self.find(doc! { "$or": [{ email: Orders::email(index) }, { total: index.cast_signed() }] })
+            }
+            Query::TwoIndexes => self.find(
+                doc! { status: "paid", total: { "$gte": index.cast_signed(), "$lt": (index + NARROW).cast_signed() } },
+            ),
+            Query::FilteredTop => self.find(doc! { status: "paid" }).sort(doc! { total: -1 }).limit(TOP.cast_signed()),
             Query::PagedSort => {
                 self.find(doc! { status: "held" }).sort(doc! { placed: -1 }).projection(doc! { total: 1 })
             }
