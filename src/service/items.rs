@@ -1,6 +1,6 @@
 //! Reading and writing items.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use super::{
     call::Call,
@@ -16,9 +16,6 @@ use crate::{
     query::{Conditions, Resources},
     store::{Found, QueryRequest, Retrieved},
 };
-
-/// A slice of a budget builds up in this time.
-const LONGEST_PACE: Duration = Duration::from_millis(100);
 
 /// A call that may read one container's items.
 pub struct Reader {
@@ -82,7 +79,6 @@ impl Reader {
         let prefix = partition.as_ref().map(PartitionKey::prefix).unwrap_or_default();
         let listing = Listing::new([b"items", name.as_bytes(), &prefix]);
         let (after, size) = (listing.position(&page.token)?.map(|key| ItemKey::from_bytes(&key)), page.size()?);
-        self.pace(&page, size).await;
         let found = call.with_room(|| call.store.list(name, partition.clone(), after.clone(), size)).await?;
         if let Some(damaged) = found.damage.items.first().filter(|_| !skip_damaged) {
             return Err(Error::item_damaged(damaged.header.key.id()));
@@ -113,7 +109,6 @@ impl Reader {
         let listing = Listing::new([b"query", name.as_bytes(), &prefix, text.as_bytes()].into_iter().chain(values));
 
         let (page_size, resume) = (page.size()?, listing.position(&page.token)?);
-        self.pace(&page, page_size).await;
         let query = QueryRequest { text, parameters, partition, page_size, resume, skip_damaged, resources };
         let found = call.until_ended(call.store.query(name, query)).await?;
         Ok(Page {
@@ -123,15 +118,6 @@ impl Reader {
             charge: found.charge,
             retrieved: found.retrieved,
         })
-    }
-
-    /// A caller comes back for its next page at once. If the last one has spent the budget, it would get a few items at a
-    /// time, and keep the bucket empty for everyone else. This waits in real time, since a test's clock may stand still.
-    async fn pace(&self, page: &PageRequest, size: usize) {
-        let wait = if page.token.is_empty() { Duration::ZERO } else { self.call.store.wait_for_page(&self.name, size) };
-        if !wait.is_zero() {
-            tokio::time::sleep(wait.min(LONGEST_PACE)).await;
-        }
     }
 
     /// How [`Self::query`] would find its items.

@@ -6,6 +6,7 @@
 use std::{ptr, sync::Arc};
 
 use foldhash::HashSet;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     by_key::{ByKey, Through},
@@ -18,10 +19,11 @@ use crate::{
     store::view::View,
 };
 
-/// How many entries of each index the race may read, for each item that the page has needed beyond the expected. A caller
-/// that has come for a later page is likely to want more, and those would all gain by the change.
+/// How many entries of each index the race may read, for each item that the page has needed beyond the expected.
 const ENTRIES_PER_WASTED_ITEM: usize = 4;
-const ENTRIES_PER_WASTED_ITEM_LATER: usize = 16;
+/// Each page begins the race again, so a rival that is too long for one page would never win, however many there are. So
+/// one later page in two, by a hash of its position, allows twice as much, one in four allows four times, and so on.
+const MOST_DOUBLINGS: u32 = 6;
 /// It ends when the keys that the query has had take this much memory.
 const MOST_GIVEN_BYTES: usize = 8 << 20;
 
@@ -65,8 +67,8 @@ impl Challenge {
     pub fn new(view: &View, run: &Run, race: Race, head_start: usize) -> Self {
         let start = run.streams().then(|| place_reached(view, run).unwrap_or_default());
         let expected_count = run.demand().saturating_mul(2);
-        let entries_per_item =
-            if run.position().is_some() { ENTRIES_PER_WASTED_ITEM_LATER } else { ENTRIES_PER_WASTED_ITEM };
+        let doublings = run.position().map_or(0, |position| xxh3_64(position).trailing_zeros().min(MOST_DOUBLINGS));
+        let entries_per_item = ENTRIES_PER_WASTED_ITEM << doublings;
         Self { race, head_start, expected_count, entries_per_item, start, is_first_in_use: false, fallback: None }
     }
 

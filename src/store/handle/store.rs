@@ -1,10 +1,7 @@
 //! Opens and closes the store, and has the three ways in which its operations reach it: a command, a
 //! read, and an exact read.
 
-use std::{
-    sync::{Arc, atomic::AtomicUsize},
-    time::Duration,
-};
+use std::sync::{Arc, atomic::AtomicUsize};
 
 use futures_util::future::try_join_all;
 
@@ -26,7 +23,7 @@ use crate::store::{
 };
 use crate::{
     clock::{Clock, Listener},
-    model::{Error, Kind, Name, Reason, RequestUnits, Result, Schema, ShardName, Timestamp},
+    model::{Error, Kind, Name, Reason, Result, Schema, ShardName, Timestamp},
     quota::{Holder, Permit},
     storage::{EngineStatistics, Storage},
 };
@@ -265,16 +262,6 @@ impl Store {
                 self.read_view(&name.container, Scope::One(name.number), |view| Ok(view.first().local.clone())).await
             }
         }
-    }
-
-    /// How long until every shard of a container can pay for a page of small items, or for a slice of its budget.
-    pub fn wait_for_page(&self, name: &Name, size: usize) -> Duration {
-        let (locals, now) = (&self.inner.reader.locals, self.now());
-        let Some(first) = locals.find(&name.shard(0)).filter(|first| first.is_provisioned()) else {
-            return Duration::ZERO;
-        };
-        let all = (0..first.schema.shard_count).filter_map(|number| locals.find(&name.shard(number)));
-        all.map(|local| local.wait_for(RequestUnits(size as f64), now)).max().unwrap_or_default()
     }
 
     /// A container's schema as this node last saw it. It is out of date if another node has recreated the

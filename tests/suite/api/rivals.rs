@@ -50,6 +50,7 @@ async fn the_narrowest_index_is_found_whatever_the_order_of_their_creation() {
             ("TOP 5 VALUE c.n", "c.status = 'active'", "ORDER BY c.n DESC", 5, 20.0),
             ("VALUE c.n", "c.status = 'active'", "ORDER BY c.n DESC OFFSET 0 LIMIT 5000", 5000, 7000.0),
             ("VALUE c.n", "c.n % 100 = 0", "ORDER BY c.status, c.team", 60, 13_000.0),
+            ("VALUE c.n", "c.team < 4", "ORDER BY c.n", 800, 4000.0),
             ("TOP 5 VALUE c.n", "c.status = 'gone'", "ORDER BY c.n", 5, 50.0),
             ("TOP 5 VALUE c.n", "c.n < 300", "ORDER BY c.rank DESC", 5, 500.0),
             ("TOP 25 VALUE c.n", "c.team = 7", "ORDER BY c.n DESC", 25, 500.0),
