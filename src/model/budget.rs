@@ -126,8 +126,16 @@ pub struct Budget {
 pub struct RetryQueue {
     /// The next time that is free.
     end: Option<Timestamp>,
-    /// What a request is taken to cost: twice the first debt since one was admitted, which was partly paid for.
-    turn: Option<Duration>,
+}
+
+impl RetryQueue {
+    /// The delay for a request whose bucket will be above zero after `wait`.
+    pub fn join(&mut self, wait: Duration, now: Timestamp) -> Duration {
+        let delay = self.end.map_or(wait, |end| end.since(now).clamp(wait, wait + LONGEST_QUEUE));
+        // The debt is what the last request cost, of which half has been earned on average.
+        self.end = Some(now + delay + LONGEST_TURN.min(2 * wait));
+        delay
+    }
 }
 
 impl Budget {
@@ -175,21 +183,18 @@ impl Budget {
     }
 
     /// Throttles a request while its bucket is empty.
-    pub fn admit(&self, queue: &mut RetryQueue) -> Result<()> {
-        if !self.is_spent() {
-            queue.turn = None;
-            return Ok(());
-        }
-        let wait = self.wait_for(RequestUnits(0.0));
-        let delay = queue.end.map_or(wait, |end| end.since(self.time).clamp(wait, wait + LONGEST_QUEUE));
-        queue.end = Some(self.time + delay + *queue.turn.get_or_insert(LONGEST_TURN.min(2 * wait)));
+    pub fn admit(&self) -> Result<()> {
+        if self.is_spent() { Err(self.refusal(self.wait_for(RequestUnits(0.0)))) } else { Ok(()) }
+    }
+
+    pub fn refusal(&self, delay: Duration) -> Error {
         let rate = self.throughput.0;
         let message = format!(
             "the container's {rate} request units a second are spent; retry in {} ms, or raise \
              request_units_per_second",
             delay.as_millis()
         );
-        Err(Error::exhausted(Reason::Throttled, message, delay))
+        Error::exhausted(Reason::Throttled, message, delay)
     }
 
     pub fn charge_user(&mut self, cost: RequestUnits) {
@@ -258,12 +263,14 @@ mod tests {
             let (mut writers, mut write_count) = (vec![(Timestamp(0), 0); writer_count], 0);
             while let Some((time, refusals)) = writers.iter_mut().min().filter(|(time, _)| time.0 < 20_000) {
                 budget.refill(*time);
-                match budget.admit(&mut queue) {
+                match budget.admit() {
                     Ok(()) => {
                         budget.charge_user(RequestUnits(5.0));
                         (*time, *refusals, write_count) = (Timestamp(time.0 + 1), 0, write_count + 1);
                     }
-                    Err(refusal) => (*time, *refusals) = (*time + refusal.retry_delay().unwrap(), *refusals + 1),
+                    Err(refusal) => {
+                        (*time, *refusals) = (*time + queue.join(refusal.retry_delay().unwrap(), *time), *refusals + 1)
+                    }
                 }
                 assert!(*refusals <= 5, "one of {writer_count} writers");
             }
@@ -275,10 +282,7 @@ mod tests {
     fn the_purge_gets_only_the_overflow() {
         let mut budget = Budget::new(Throughput(400), Timestamp(0));
         budget.charge_user(RequestUnits(600.0));
-        assert_eq!(
-            budget.admit(&mut RetryQueue::default()).unwrap_err().retry_delay(),
-            Some(Duration::from_millis(501))
-        );
+        assert_eq!(budget.admit().unwrap_err().retry_delay(), Some(Duration::from_millis(501)));
         assert_eq!(budget.purge_wait(), Some(Timestamp(1501)));
 
         budget.refill(Timestamp(1500));

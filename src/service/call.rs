@@ -34,7 +34,7 @@ const ARRIVAL_TIME: Duration = Duration::from_secs(60);
 pub struct Service(pub(super) Arc<Inner>);
 
 pub(super) struct Inner {
-    store: Store,
+    pub store: Store,
     tokens: Tokens,
     stopping: CancellationToken,
     pub metrics: Metrics,

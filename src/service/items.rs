@@ -1,6 +1,6 @@
 //! Reading and writing items.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     call::Call,
@@ -16,6 +16,9 @@ use crate::{
     query::{Conditions, Resources},
     store::{Found, QueryRequest, Retrieved},
 };
+
+/// A slice of a budget builds up in this time.
+const LONGEST_PACE: Duration = Duration::from_millis(100);
 
 /// A call that may read one container's items.
 pub struct Reader {
@@ -83,6 +86,7 @@ impl Reader {
         if let Some(damaged) = found.damage.items.first().filter(|_| !skip_damaged) {
             return Err(Error::item_damaged(damaged.header.key.id()));
         }
+        pace(found.refill_time).await;
         let next_token = listing.token(found.resume_after.as_ref().map(ItemKey::as_bytes));
         Ok(Page {
             contents: found.items,
@@ -111,6 +115,7 @@ impl Reader {
         let (page_size, resume) = (page.size()?, listing.position(&page.token)?);
         let query = QueryRequest { text, parameters, partition, page_size, resume, skip_damaged, resources };
         let found = call.until_ended(call.store.query(name, query)).await?;
+        pace(found.refill_time).await;
         Ok(Page {
             contents: found.rows,
             damage: found.damage,
@@ -137,6 +142,14 @@ impl Reader {
             resources: None,
         };
         self.call.store.explain(&self.name, query).await
+    }
+}
+
+/// Holds back a page that has spent its budget. Its caller would come back at once, get a few items at a time, and keep the
+/// bucket empty for everyone else. This waits in real time, since a test's clock may stand still.
+async fn pace(refill_time: Duration) {
+    if !refill_time.is_zero() {
+        tokio::time::sleep(refill_time.min(LONGEST_PACE)).await;
     }
 }
 

@@ -94,7 +94,8 @@ impl Service {
             };
             let call = self.call(caller, connection.clone(), deadline);
             let ticket = call.ticket.clone();
-            Ok((by(deadline, answer(call)).await?, ticket))
+            let reply = by(deadline, answer(call)).await;
+            Ok((reply.map_err(|error| self.0.store.queue_retry(ticket.container(), error))?, ticket))
         };
         let outcome = outcome.await;
         self.0.metrics.observe_latency(method, start.elapsed());

@@ -13,7 +13,9 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedMutexGuard, watch};
 
 use super::{mailbox::Mailbox, time::Time};
-use crate::model::{Budget, Name, RequestUnits, Result, RetryQueue, Revision, Schema, Shard, ShardName, Timestamp};
+use crate::model::{
+    Budget, Error, Name, RequestUnits, Result, RetryQueue, Revision, Schema, Shard, ShardName, Timestamp,
+};
 
 /// How long reads may go unbilled, if they spend less than a slice of the budget.
 const BILLING_DELAY: Duration = Duration::from_secs(1);
@@ -46,6 +48,7 @@ pub struct Local {
     /// The time of the last durable commit that this node made.
     own_commit_time: AtomicI64,
     meter: Mutex<Meter>,
+    /// The first shard has that of the container.
     retries: Mutex<RetryQueue>,
     throttled_count: AtomicU64,
     /// Held by the pull that listens for events, so that an event wakes one pull and not all that wait.
@@ -203,12 +206,15 @@ impl Local {
 
     /// Asks a budget whether a request may run, and counts the refusals.
     pub fn admit(&self, budget: &Budget) -> Result<()> {
-        if budget.throughput.is_serverless() {
-            return Ok(());
-        }
-        budget.admit(&mut self.retries.lock()).inspect_err(|_| {
+        budget.admit().inspect_err(|_| {
             self.throttled_count.fetch_add(1, Relaxed);
         })
+    }
+
+    /// The refusal for a caller whose budget is spent for `wait`, once it has taken its place behind the others.
+    pub fn queue_retry(&self, wait: Duration, now: Timestamp) -> Error {
+        let delay = self.retries.lock().join(wait, now);
+        self.meter.lock().copy.refusal(delay)
     }
 
     /// As of the last commit, which may be later than a reader's view.
@@ -216,11 +222,11 @@ impl Local {
         !self.meter.lock().copy.throughput.is_serverless()
     }
 
-    /// How long until reads can spend this much, or a slice of the budget if that is less.
-    pub fn wait_for(&self, units: RequestUnits, now: Timestamp) -> Duration {
+    /// How long until reads can pay for a page of small items, or spend a slice of the budget if that is less.
+    pub fn wait_for_page(&self, size: usize, now: Timestamp) -> Duration {
         let mut budget = self.meter.lock().copy;
         budget.refill(now);
-        budget.slice().map_or(Duration::ZERO, |slice| budget.wait_for(RequestUnits(units.0.min(slice.0))))
+        budget.slice().map_or(Duration::ZERO, |slice| budget.wait_for(RequestUnits(slice.0.min(size as f64))))
     }
 
     pub fn throttled_count(&self) -> u64 {

@@ -8,6 +8,7 @@ use std::{
         Range,
     },
     sync::Weak,
+    time::Duration,
 };
 
 use super::{
@@ -82,6 +83,8 @@ pub struct Judge {
     pub caller: Weak<()>,
     /// Then it only adds up its charge.
     pub pays_at_end: bool,
+    /// If the budget has cut the page short: how long until that can pay for another.
+    pub refill_time: Duration,
 }
 
 pub enum Progress {
@@ -207,7 +210,10 @@ impl Judge {
                 self.retrieved.add(header);
             }
             Err(throttled) if self.charge.0 == 0.0 => return Err(throttled),
-            Err(_) if self.run.can_pause() => return Ok(Some(Stop::PageEnds)),
+            Err(_) if self.run.can_pause() => {
+                self.refill_time = local.wait_for_page(self.run.demand(), now);
+                return Ok(Some(Stop::PageEnds));
+            }
             Err(throttled) => return Ok(Some(Stop::Throttled(throttled, place))),
         }
         let Some(body) = body else {

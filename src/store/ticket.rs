@@ -56,6 +56,10 @@ impl Ticket {
         (memory.container, memory.request) = (Some(container), Some(permit));
     }
 
+    pub fn container(&self) -> Option<Name> {
+        self.memory.lock().container.clone()
+    }
+
     pub fn release_request(&self) {
         self.memory.lock().request = None;
     }

@@ -7,7 +7,7 @@ use std::{
     hash::Hash,
     ops::ControlFlow::{self, Break, Continue},
     sync::{Arc, Weak},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use futures_util::future::try_join;
@@ -57,6 +57,8 @@ pub struct QueryPage {
     pub resume: Option<Vec<u8>>,
     pub charge: RequestUnits,
     pub retrieved: Retrieved,
+    /// If the budget has cut it short: how long until that can pay for another.
+    pub refill_time: Duration,
 }
 
 /// Which shards and which kind of slot a query needs. The parsed query is not kept while it waits for that, since it
@@ -317,6 +319,7 @@ impl Scan {
             damage,
             caller,
             pays_at_end: false,
+            refill_time: Duration::ZERO,
         };
         Ok(Self { feeder, judge, plan, deadline, ahead: None, sees_all, paging })
     }
@@ -357,7 +360,7 @@ impl Scan {
     }
 
     fn finish(self, exhausted: bool, sequels: &Sequels) -> Result<QueryPage> {
-        let Judge { run, mut charge, retrieved, damage, mut pays_at_end, .. } = self.judge;
+        let Judge { run, mut charge, retrieved, damage, mut pays_at_end, refill_time, .. } = self.judge;
         let Feeder { view, candidates, .. } = self.feeder;
         let (streams, surplus) = (run.streams(), Paging::surplus(&candidates, &self.plan, &run));
         let (page, gathered) = run.finish_with_sequel(exhausted)?;
@@ -372,7 +375,14 @@ impl Scan {
             let sequel = if streams { candidates.list } else { gathered.map(SequelBuilder::finish) };
             paging.finish(sequels, &view, &page, sequel);
         }
-        Ok(QueryPage { damage: damage.unwrap_or_default(), rows: page.rows, resume: page.resume, charge, retrieved })
+        Ok(QueryPage {
+            damage: damage.unwrap_or_default(),
+            rows: page.rows,
+            resume: page.resume,
+            charge,
+            retrieved,
+            refill_time,
+        })
     }
 }
 

@@ -1,6 +1,6 @@
 //! The handle's methods that get and list items.
 
-use std::{slice, sync::Arc};
+use std::{slice, sync::Arc, time::Duration};
 
 use super::store::Store;
 use crate::{
@@ -20,6 +20,8 @@ pub struct ItemPage {
     /// Where the next page begins, unless this is the last.
     pub resume_after: Option<ItemKey>,
     pub charge: RequestUnits,
+    /// If the budget has cut it short: how long until that can pay for another.
+    pub refill_time: Duration,
 }
 
 pub struct Found {
@@ -130,6 +132,7 @@ fn get_many(view: &View, addresses: &[Address], ticket: &Ticket) -> Result<Optio
 fn page(view: &View, prefix: &[u8], mut after: Option<ItemKey>, size: usize, ticket: &Ticket) -> Result<ItemPage> {
     let (mut numbers, mut headers, mut bytes, mut charge, mut passed_over) =
         (Vec::new(), Vec::new(), 0, RequestUnits(0.0), 0);
+    let mut refill_time = Duration::ZERO;
     let resume_after = 'page: loop {
         // One more than is needed, to tell whether the page is the last.
         let chunk = view.scan(prefix, after.as_ref(), size - headers.len() + 1 + passed_over)?;
@@ -143,7 +146,11 @@ fn page(view: &View, prefix: &[u8], mut after: Option<ItemKey>, size: usize, tic
             match ticket.reserve_reply(bytes).and_then(|()| view.parts[chunk.part].spend(cost)) {
                 Ok(()) => charge += cost,
                 Err(refusal) if headers.is_empty() => return Err(refusal),
-                Err(_) => break 'page after,
+                Err(_) => {
+                    let ShardView { local, now, .. } = &view.parts[chunk.part];
+                    refill_time = local.wait_for_page(size, *now);
+                    break 'page after;
+                }
             }
             after = Some(header.key.clone());
             numbers.push(chunk.part);
@@ -163,7 +170,7 @@ fn page(view: &View, prefix: &[u8], mut after: Option<ItemKey>, size: usize, tic
         damage.add(damaged);
         Ok(())
     })?;
-    Ok(ItemPage { items, damage, resume_after, charge })
+    Ok(ItemPage { items, damage, resume_after, charge, refill_time })
 }
 
 /// Reads the bodies of headers, each of which is from the part of the view that `parts` gives for it.

@@ -264,6 +264,14 @@ impl Store {
         }
     }
 
+    /// For an error that goes back to a caller. If it is throttled, it is told to come back after those that were before it.
+    /// The node's own work only waits out the debt, since it never gives up.
+    pub fn queue_retry(&self, container: Option<Name>, error: Error) -> Error {
+        let wait = error.retry_delay().filter(|_| error.is(Reason::Throttled));
+        let queued = || Some((wait?, self.inner.reader.locals.find(&container?.shard(0))?));
+        queued().map_or(error, |(wait, local)| local.queue_retry(wait, self.now()))
+    }
+
     /// A container's schema as this node last saw it. It is out of date if another node has recreated the
     /// container, until [`Self::settings`] reads it again.
     pub async fn known_schema(&self, name: &Name) -> Result<Arc<Schema>> {

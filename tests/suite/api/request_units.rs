@@ -151,22 +151,28 @@ async fn a_scan_goes_into_debt_for_one_item_only() {
     node.admin().update_container(update).await.unwrap();
 
     let list = ListItemsRequest { container: node.name(), page_size: 1000, ..Default::default() };
+    let start = Instant::now();
     let page = node.items().list_items(list).await.unwrap().into_inner();
     assert_eq!((page.items.len(), page.request_charge, page.next_page_token.is_empty()), (400, 400.0, false));
 
-    // The next page lets the budget build up first, if only for a moment.
-    let (list, start) = (
-        ListItemsRequest { container: node.name(), page_token: page.next_page_token, ..Default::default() },
-        Instant::now(),
-    );
-    refused(node.items().list_items(list).await, Code::ResourceExhausted, "THROTTLED");
+    // It is held back, so that the next one finds some budget.
+    assert!(start.elapsed() >= Duration::from_millis(100));
+    node.advance(1000);
+    let start = Instant::now();
+    let request = QueryItemsRequest {
+        container: node.name(),
+        query: "SELECT * FROM c".into(),
+        page_size: 1000,
+        ..Default::default()
+    };
+    assert_eq!(node.items().query_items(request).await.unwrap().into_inner().rows.len(), 400);
     assert!(start.elapsed() >= Duration::from_millis(100));
 
     // A count cannot end its page early, so it waits for the budget as it goes.
     node.advance(1000);
     let client = Client::clone(&node);
     let count = tokio::spawn(async move { query(&client, "SELECT VALUE COUNT(c._ts) FROM c").await });
-    for (spent, wait) in [(5750.0, 500), (5950.0, 1000)] {
+    for (spent, wait) in [(6150.0, 500), (6350.0, 1000)] {
         eventually("the count to pay", async || (node.stats().await.user_request_units >= Some(spent)).then_some(()))
             .await;
         assert!(!count.is_finished());
