@@ -107,10 +107,10 @@ impl Driver {
                 }
                 models.into_iter().for_each(|model| drop(model.log.queues.remove(&queue)));
             }
-            Request::CreateIndex { .. } if first.has_index => return Err("INDEX_EXISTS"),
-            Request::DeleteIndex if !first.has_index => return Err("INDEX_NOT_FOUND"),
-            Request::CreateIndex { .. } | Request::DeleteIndex => {
-                models.into_iter().for_each(|model| model.has_index ^= true)
+            Request::CreateIndex { index, .. } if first.has_index[index] => return Err("INDEX_EXISTS"),
+            Request::DeleteIndex { index } if !first.has_index[index] => return Err("INDEX_NOT_FOUND"),
+            Request::CreateIndex { index, .. } | Request::DeleteIndex { index } => {
+                models.into_iter().for_each(|model| model.has_index[index] ^= true)
             }
             Request::EndBuilds => {}
             _ => unreachable!("{call:?} is not an admin's change"),

@@ -148,11 +148,14 @@ impl Driver {
                 &record,
                 Moment { now: self.clock.now - SLACK, started: self.started },
             );
-            // An item has its entries in the secondary index, and a list of them.
+            // An item has its entries in the secondary indexes, and a list of them.
             let indexes = record.settings.maintained_indexes();
             let is_of_tags = indexes.flat_map(|index| &index.definition.paths).any(|path| path.has_array());
-            let entry_count = |entry: &Entry| if is_of_tags { entry.key.tags().len().max(1) } else { 1 };
-            keys += if model.has_index { model.entries.values().map(|entry| 1 + entry_count(entry)).sum() } else { 0 };
+            let further_tags = |entry: &Entry| if is_of_tags { entry.key.tags().len().saturating_sub(1) } else { 0 };
+            let index_count = model.has_index.iter().filter(|has| **has).count();
+            if index_count > 0 {
+                keys += model.entries.values().map(|entry| 1 + index_count + further_tags(entry)).sum::<usize>();
+            }
             keys += 2 + queues.len() + 2 * model.entries.len() + indexed + needed.len() + bodies + 2 * leases;
         }
         let held = self.disk.key_count();

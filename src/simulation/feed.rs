@@ -39,6 +39,8 @@ pub struct History {
     retained: VecDeque<(Revision, Made)>,
     /// The last number that was discarded, once that is known.
     trimmed: Option<Revision>,
+    /// When the feed was turned on. A version from before counts as recorded then.
+    start_time: i64,
 }
 
 #[derive(Default)]
@@ -90,7 +92,8 @@ impl Model {
 
     /// Storage must have logged just the changes that the model made.
     pub fn number_changes(&mut self, snapshot: &dyn Snapshot, record: &Shard) {
-        let (History { unnumbered, retained, trimmed }, log) = (&mut self.history, record.state.feed.log);
+        self.history.start_time = record.state.feed.since_time.0;
+        let (History { unnumbered, retained, trimmed, .. }, log) = (&mut self.history, record.state.feed.log);
         let Some(log) = log.filter(|_| self.options.feed == ChangeFeed::AllVersions) else { return };
         let trimmed = *trimmed.get_or_insert(log.trimmed);
         let after = retained.back().map_or(trimmed, |(number, _)| *number);
@@ -132,7 +135,8 @@ impl Model {
     ) -> Vec<(Revision, &Entry, Option<&Made>)> {
         let mut changes: Vec<_> = if follower.feed == ChangeFeed::Latest {
             let revision = |entry: &Entry| entry.etag.as_ref().unwrap().rsplit_once('.').unwrap().1.parse().unwrap();
-            self.live(now).map(|entry| (revision(entry), entry, None)).collect()
+            let wanted = self.live(now).filter(|entry| follower.since <= entry.made.max(self.history.start_time));
+            wanted.map(|entry| (revision(entry), entry, None)).collect()
         } else {
             let retained = self.history.retained.iter().filter(|(_, made)| follower.since <= made.time);
             retained.map(|(number, made)| (*number, &made.entry, Some(made))).collect()
@@ -226,6 +230,8 @@ impl Driver {
                 check!(Changes, is_right, "{start:?} began at {position}, beside {number}: {entry:?}");
             }
         }
+        // A step that was decided earlier may be committed only now, with changes from before the start.
+        follower.since = if let Start::At(time) = start { time.0 } else { 0 };
         (follower.cursor, follower.watch) = (Some((models[0].generation, watch.cursor().clone())), Some(watch));
         Ok(())
     }

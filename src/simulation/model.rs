@@ -76,7 +76,7 @@ pub struct Model {
     /// When it was set.
     default_time: i64,
     pub options: Options,
-    pub has_index: bool,
+    pub has_index: [bool; 2],
     /// Live items, and expired ones that have no event yet.
     pub entries: BTreeMap<Key, Entry>,
     versions: u64,
@@ -98,7 +98,7 @@ impl Model {
             default,
             default_time: now,
             options,
-            has_index: false,
+            has_index: [false; 2],
             entries: BTreeMap::new(),
             versions: 0,
             floor: now,

@@ -5,7 +5,7 @@ use super::{
     clock::duration,
     driver::Driver,
     model::{Entry, Model, Verdict},
-    request::{Answer, Key, Request, THRESHOLD, TOP},
+    request::{Answer, Key, Request, Selection, TOP},
     tasks::Call,
 };
 use crate::model::IndexState;
@@ -28,9 +28,16 @@ impl Driver {
         };
         let snapshot = self.store.actor().storage.snapshot().unwrap();
         let indexes = &snapshot.shard(&self.names[call.container]).unwrap().unwrap().settings.clone().indexes;
-        let is_indexed = indexes.iter().any(|index| index.state == IndexState::Ready);
-        self.report
-            .count("queries through an index", usize::from(is_indexed && matches!(call.request, Request::Top { .. })));
+        if let Request::Top { selection, .. } = call.request {
+            let ready = indexes.iter().filter(|index| index.state == IndexState::Ready).count();
+            let what = match (selection, ready) {
+                (_, 0) => "queries with no index",
+                (Selection::BelowAndFrom { .. }, 2) => "queries whose indexes are rivals",
+                (Selection::BelowOr { .. }, 2) => "queries that can unite two indexes",
+                _ => "queries beside an index",
+            };
+            self.report.count(what, 1);
+        }
         let floors: Vec<i64> = self.names[shards.clone()]
             .iter()
             .map(|name| snapshot.shard(name).unwrap().unwrap().state.floor.0)
@@ -81,8 +88,8 @@ fn is_exact(shards: &[(&Model, i64)], request: &Request, answer: &Verdict<Answer
             shown && rest && items.len() <= *size && !cut_short && (resume.is_none() || *resume >= last)
         }
         (Request::Count, Ok(Answer::Count(count, _))) => *count == live().count() as u64,
-        (Request::Top { is_descending }, Ok(Answer::Rows(rows, _))) => {
-            let mut passed: Vec<&Entry> = live().filter(|entry| entry.value.number < THRESHOLD).collect();
+        (Request::Top { selection, is_descending }, Ok(Answer::Rows(rows, _))) => {
+            let mut passed: Vec<&Entry> = live().filter(|entry| selection.passes(entry.key, &entry.value)).collect();
             passed.sort_by_key(|entry| (entry.value.number * if *is_descending { -1 } else { 1 }, entry.key));
             let row = |entry: &&Entry| format!(r#"[{},"{:04}"]"#, entry.key.partition, entry.key.id);
             passed.iter().take(TOP).map(row).eq(rows.iter().cloned())

@@ -69,6 +69,33 @@ pub struct Options {
     pub retention: i64,
 }
 
+/// A query's filter. Either index can serve the second kind, so they race, and the third unites them.
+#[derive(Clone, Copy, Debug)]
+pub enum Selection {
+    Below,
+    BelowAndFrom { id: u16 },
+    BelowOr { id: u16 },
+}
+
+impl Selection {
+    pub fn passes(self, key: Key, value: &Value) -> bool {
+        let is_below = value.number < THRESHOLD;
+        match self {
+            Self::Below => is_below,
+            Self::BelowAndFrom { id } => is_below && key.id >= id,
+            Self::BelowOr { id } => is_below || key.id == id,
+        }
+    }
+
+    fn text(self) -> String {
+        match self {
+            Self::Below => format!("c.number < {THRESHOLD}"),
+            Self::BelowAndFrom { id } => format!("c.number < {THRESHOLD} AND c.id >= '{id:04}'"),
+            Self::BelowOr { id } => format!("c.number < {THRESHOLD} OR c.id = '{id:04}'"),
+        }
+    }
+}
+
 /// An ack id, with the model's number for the subscription that gave it out.
 pub type Held = (u64, AckId);
 
@@ -119,11 +146,14 @@ pub enum Request {
         queue: usize,
         force: bool,
     },
-    /// On the number, and after it on `_ts`, which a touch changes, or else on an array.
+    /// Index 0 is on the number, and after it on `_ts`, which a touch changes, or else on an array. Index 1 is on the id.
     CreateIndex {
+        index: usize,
         has_time: bool,
     },
-    DeleteIndex,
+    DeleteIndex {
+        index: usize,
+    },
     /// What the server does in the background.
     EndBuilds,
     Pull {
@@ -144,8 +174,9 @@ pub enum Request {
         size: usize,
     },
     Count,
-    /// The first few items below the threshold, by their numbers.
+    /// The first few items that pass, by their numbers.
     Top {
+        selection: Selection,
         is_descending: bool,
     },
     Stats,
@@ -259,7 +290,7 @@ impl Request {
     pub fn is_admin(&self) -> bool {
         use Request::*;
         matches!(self, Create { .. } | Update(_) | Delete { .. } | SetDefault { .. })
-            || matches!(self, CreateIndex { .. } | DeleteIndex | EndBuilds)
+            || matches!(self, CreateIndex { .. } | DeleteIndex { .. } | EndBuilds)
             || self.is_about_subscription() && !matches!(self, UpdateLeases { .. } | Redrive { .. })
     }
 
@@ -322,7 +353,9 @@ impl Request {
                 let options = SubscriptionUpdate {
                     max_backlog_age: Some(options.max_age.map(duration)),
                     max_attempts: Some(options.max_attempts),
-                    filter: Some(options.is_filtered.then(|| Filter { text: condition_text(), reads_body: true })),
+                    filter: Some(
+                        options.is_filtered.then(|| Filter { text: Selection::Below.text(), reads_body: true }),
+                    ),
                     ..Default::default()
                 };
                 administer(Admin::Subscribe { name: name(queue), start, options }).await?
@@ -346,11 +379,13 @@ impl Request {
                 .await
                 .map(|_| Answer::Done)?,
             Self::Unsubscribe { queue, force } => administer(Admin::Unsubscribe { name: name(queue), force }).await?,
-            Self::CreateIndex { has_time } => {
-                let paths = ["/number", if has_time { "/_ts" } else { "/tags/[]" }].map(String::from);
-                administer(Admin::CreateIndex(IndexDefinition::new(&name(0), &paths, false)?)).await?
+            Self::CreateIndex { index, has_time } => {
+                let paths =
+                    if index == 0 { &["/number", if has_time { "/_ts" } else { "/tags/[]" }][..] } else { &["/id"] };
+                let paths = Vec::from_iter(paths.iter().map(|path| path.to_string()));
+                administer(Admin::CreateIndex(IndexDefinition::new(&name(index), &paths, false)?)).await?
             }
-            Self::DeleteIndex => administer(Admin::DeleteIndex(name(0))).await?,
+            Self::DeleteIndex { index } => administer(Admin::DeleteIndex(name(index))).await?,
             Self::EndBuilds => administer(Admin::EndBuilds).await?,
             Self::Pull { queue, max_count, lease, wait } => {
                 let (lease, wait) = (duration(lease), duration(wait));
@@ -388,8 +423,8 @@ impl Request {
                 let page = store.query(container, query("SELECT VALUE COUNT(1) FROM c".to_owned())).await?;
                 Answer::Count(page.rows[0].parse().unwrap(), page.charge.0)
             }
-            Self::Top { is_descending } => {
-                let (filter, order) = (condition_text(), if is_descending { "DESC" } else { "ASC" });
+            Self::Top { selection, is_descending } => {
+                let (filter, order) = (selection.text(), if is_descending { "DESC" } else { "ASC" });
                 let text =
                     format!("SELECT TOP {TOP} VALUE [c.part, c.id] FROM c WHERE {filter} ORDER BY c.number {order}");
                 let page = store.query(container, query(text)).await?;
@@ -414,7 +449,7 @@ impl Request {
     }
 }
 
-/// Containers and subscriptions are numbered.
+/// Containers, subscriptions and indexes are numbered.
 pub fn name(number: usize) -> Name {
     Name::new("name", &number.to_string()).unwrap()
 }
@@ -435,12 +470,8 @@ fn query(text: String) -> QueryRequest {
     }
 }
 
-fn condition_text() -> String {
-    format!("c.number < {THRESHOLD}")
-}
-
 pub fn condition() -> Condition {
-    Condition::new("condition", &condition_text(), &[]).unwrap()
+    Condition::new("condition", &Selection::Below.text(), &[]).unwrap()
 }
 
 pub fn partition_key(partition: u8) -> PartitionKey {

@@ -5,7 +5,7 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use super::{
     clock::{HOUR, SECOND, duration},
     driver::Driver,
-    request::{Edit, Key, Options, QueueOptions, Request, Value, Verb, partition_key, schema},
+    request::{Edit, Key, Options, QueueOptions, Request, Selection, Value, Verb, partition_key, schema},
 };
 use crate::{
     model::{
@@ -134,7 +134,11 @@ impl Driver {
                 Request::Batch(edits.collect())
             }
             26..33 => Request::Get(key),
-            33..35 => Request::Top { is_descending: self.dice.one_in(2) },
+            33..35 => {
+                let selections =
+                    [Selection::Below, Selection::BelowAndFrom { id: key.id }, Selection::BelowOr { id: key.id }];
+                Request::Top { selection: self.dice.pick(&selections), is_descending: self.dice.one_in(2) }
+            }
             35..37 => {
                 let (partition, after) = (
                     self.dice.pick(&[None, Some(key.partition), Some(key.partition)]),
@@ -190,8 +194,8 @@ impl Driver {
             0..10 => Request::SetDefault { default: self.draw_default(), force },
             10..14 => Request::Update(self.draw_options(container)),
             14..17 => Request::Unsubscribe { queue, force },
-            20 | 21 => Request::CreateIndex { has_time: force },
-            22 => Request::DeleteIndex,
+            20 | 21 => Request::CreateIndex { index: queue, has_time: force },
+            22 => Request::DeleteIndex { index: queue },
             23 | 24 => Request::EndBuilds,
             17 => self.create(container, Some(None)),
             _ => Request::Delete { force: force && self.dice.one_in(2) },
