@@ -110,6 +110,44 @@ fn a_slice_of_the_purge_is_bounded_in_bytes() {
 }
 
 #[test]
+fn a_crowd_of_containers_that_fall_due_together_holds_up_no_other_and_none_starves() {
+    const CROWD: usize = 300;
+    const ITEMS: u16 = 100;
+    let mut rig = Rig::new(0);
+    let options = Options { rate: 0, key_only: false, feed: Default::default(), retention: HOUR };
+    let create = |id| Edit::new(Key { partition: 0, id }, Verb::Create(Value::default()));
+    for number in 1..=CROWD {
+        let requests = [
+            Request::Create { default: Some(1), options, shard_count: 1 },
+            Request::Batch((0..ITEMS).map(create).collect()),
+        ];
+        for request in requests {
+            rig.call(request.send(rig.store.clone(), name(number).shard(0))).unwrap();
+        }
+    }
+    rig.clock.advance(1);
+    rig.send(upsert(0)).unwrap();
+    let expired = |rig: &Rig| {
+        let shards = rig.store.actor().storage.snapshot().unwrap().all_shards().unwrap();
+        let crowd = shards.iter().filter(|shard| shard.name().container != name(0));
+        Vec::from_iter(crowd.map(|shard| shard.state.log.last))
+    };
+
+    // Two steps are enough for an expiry and one for a write, both at the start and when the crowd is behind.
+    rig.clock.advance(SECOND);
+    for count in 1..=14 {
+        (0..2).for_each(|_| rig.step());
+        assert_eq!(rig.expiration_count(), count);
+        rig.send(upsert(0)).unwrap();
+        rig.clock.advance(SECOND);
+    }
+    assert!(expired(&rig).iter().all(|count| *count > 0));
+    assert!(expired(&rig).iter().any(|count| *count < ITEMS.into()));
+    (0..40).for_each(|_| rig.step());
+    assert_eq!(expired(&rig), [u64::from(ITEMS); CROWD]);
+}
+
+#[test]
 fn ttl_can_be_turned_off_however_far_behind_the_purge_is() {
     let mut rig = Rig::new(400);
     rig.write_largest(0);

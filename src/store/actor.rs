@@ -31,7 +31,7 @@ use crate::{
     storage::{Changes, Effect, Lane, Lock, Storage, Transaction},
 };
 
-/// What one step does at most, shared evenly among its shards. Each still gets one command.
+/// What one step does at most, shared among its shards. Each still gets one command.
 /// Larger steps would make bulk writes a little faster, and every other shard wait longer behind them.
 const STEP: Share = Share { commands: usize::MAX, weight: 1024, purge: 512, bytes: 4 << 20, lane: Lane::Fast };
 /// A step that has been deciding for this long, as on a slow disk, takes no further shard.
@@ -130,7 +130,7 @@ impl Actor {
         }
         // Commands that came later would need reads of their own.
         let tops_up = !is_leader || works.len() == 1;
-        let share = Share { lane, ..STEP.divided(works.len()) };
+        let (share, slots) = (STEP.divided(works.len()), works.iter().map(Work::slots).sum());
         let (mut decisions, mut bytes) = (Vec::new(), 0);
         let end = self.time.clock().read().monotonic + LONGEST_DECISION;
         let together = if is_gathered { works.len() } else { 1 };
@@ -139,6 +139,7 @@ impl Actor {
                 group.iter_mut().for_each(|work| work.postponed = Some(Postponed::StepWasFull));
                 continue;
             }
+            let share = Share { lane, purge: (STEP.purge * group[0].slots()).div_ceil(slots), ..share };
             let decided = match &mut transaction {
                 Ok(transaction) => self.take_turns(&mut **transaction, group, share, tops_up),
                 Err(error) => Err(error.clone()),
@@ -147,7 +148,7 @@ impl Actor {
                 Ok(decided) => {
                     for ((index, work), decision) in (index..).zip(group).zip(decided) {
                         (work.wake_time, bytes) = (self.wake_time(&decision.changes), bytes + decision.bytes);
-                        work.goes_alone = decision.is_in_mass_expiry;
+                        (work.goes_alone, work.is_behind) = (decision.is_in_mass_expiry, decision.is_behind);
                         decisions.push((index, decision));
                     }
                 }

@@ -1,8 +1,9 @@
 //! What waits for the actor: a queue of commands and a timer for each shard.
 //!
 //! Shards with work take turns in the order in which they became ready, so a busy one cannot crowd
-//! out another. A shard is with at most one of the actor's threads at a time. The mailbox sets no
-//! bound of its own: each command's ticket holds its share of memory.
+//! out another. Those that only a timer has woken become ready [a few at a time](super::overdue).
+//! A shard is with at most one of the actor's threads at a time. The mailbox sets no bound of its
+//! own: each command's ticket holds its share of memory.
 //!
 //! On storage that other nodes share, a transaction costs round trips, so lightly loaded shards share one. The
 //! first of them *leads* it, and the others [wait](super::linger) for it to take them along, or to end. A shard that
@@ -20,7 +21,12 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{command::Command, linger::Linger, time::Time};
+use super::{
+    command::Command,
+    linger::Linger,
+    overdue::{Overdue, Place, Waiting},
+    time::Time,
+};
 use crate::{
     model::{Error, Operation, Result, ShardName, Timestamp},
     storage::{Lane, Wanted},
@@ -33,6 +39,10 @@ const LIGHT_WEIGHT: usize = 32;
 const LIGHT_BYTES: usize = 128 << 10;
 /// When this many shards are ready, they do not wait for a leader.
 const CROWD: usize = 32;
+/// How many slots the ready shards that only a timer has woken may fill: one step's worth.
+const TIMER_SLOTS: usize = 128;
+/// A shard that is behind fills this many and any other one, so that its turn does enough to be worth its overhead.
+const SLOTS_WHEN_BEHIND: usize = 8;
 /// The actor looks at the clock at least this often, in case it has stepped or the machine has slept.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
@@ -49,6 +59,9 @@ struct State {
     /// By [`Lane`].
     ready: [VecDeque<ShardName>; 2],
     timers: BTreeSet<(Timestamp, ShardName)>,
+    overdue: Overdue,
+    /// The sum of the queues' `filled_slots`.
+    filled_slots: usize,
     linger: Linger,
     /// A time by which some sleeping thread will look at the shards that wait for a leader.
     alarm: Option<Instant>,
@@ -60,10 +73,15 @@ struct Queue {
     commands: VecDeque<Command>,
     /// How many commands the last turn was offered.
     last_offer: usize,
-    /// In `ready`, with the actor, or set aside.
+    /// In `overdue` or `ready`, with the actor, or set aside.
     active: bool,
     /// In `timers`, unless the queue is active.
     timer: Option<Timestamp>,
+    place_in_overdue: Option<Place>,
+    /// Zero unless it has gone from `overdue` to `ready`, and is still there.
+    filled_slots: usize,
+    /// If its turns have been leaving work that was due: the timer that the first of them set.
+    behind_since: Option<Timestamp>,
     goes_alone: bool,
 }
 
@@ -75,6 +93,8 @@ pub struct Work {
     pub postponed: Option<Postponed>,
     /// Its next turn is likely to be long or to fail, and should share no transaction.
     pub goes_alone: bool,
+    /// Its last turn left work that was due.
+    pub is_behind: bool,
     /// When it got its lock, if it leads.
     led_since: Option<Instant>,
 }
@@ -88,7 +108,16 @@ fn is_light(commands: &VecDeque<Command>) -> bool {
     })
 }
 
+fn slots(is_behind: bool) -> usize {
+    if is_behind { SLOTS_WHEN_BEHIND } else { 1 }
+}
+
 impl Work {
+    /// Its part of a step's background work, against those of the others.
+    pub fn slots(&self) -> usize {
+        slots(self.is_behind)
+    }
+
     pub fn is_light(&self) -> bool {
         !self.goes_alone && is_light(&self.commands)
     }
@@ -139,7 +168,8 @@ impl Mailbox {
         for (name, commands) in sent {
             let queue = state.queues.entry(name.clone()).or_default();
             queue.commands.extend(commands);
-            if !std::mem::replace(&mut queue.active, true) {
+            let was_overdue = queue.place_in_overdue.take().and_then(|place| state.overdue.remove(place)).is_some();
+            if !std::mem::replace(&mut queue.active, true) || was_overdue {
                 if let Some(time) = queue.timer {
                     state.timers.remove(&(time, name.clone()));
                 }
@@ -222,6 +252,7 @@ impl Mailbox {
                 None => taken.push(state.work(name)),
                 Some(rendezvous) if rendezvous.arrived.load(Relaxed) + 1 < rendezvous.shard_count => {
                     rendezvous.arrived.fetch_add(1, Relaxed);
+                    state.free_slots(&name);
                 }
                 Some(_) if !taken.is_empty() => {
                     state.ready[lane as usize].push_front(name);
@@ -293,7 +324,9 @@ impl Mailbox {
     pub fn give_back(&self, works: Vec<Work>) {
         let state = &mut *self.state.lock();
         // In reverse, so that those for which the step had no room keep their order at the front.
-        for Work { name, mut commands, wake_time, postponed, goes_alone, led_since } in works.into_iter().rev() {
+        for Work { name, mut commands, wake_time, postponed, goes_alone, is_behind, led_since } in
+            works.into_iter().rev()
+        {
             state.linger.stop(&name);
             led_since.inspect(|since| state.linger.observe(since.elapsed()));
             if state.closed {
@@ -305,6 +338,7 @@ impl Mailbox {
                 queue.commands = commands;
             }
             queue.timer = queue.timer.into_iter().chain(wake_time).min();
+            queue.behind_since = queue.behind_since.or(queue.timer).filter(|_| is_behind);
             queue.goes_alone = goes_alone;
             queue.active = postponed.is_some() || !queue.commands.is_empty();
             match (postponed, queue.timer) {
@@ -345,10 +379,17 @@ impl State {
         ready.iter().position(|name| !(lingers && self.queues.get(name).is_some_and(Queue::is_light)))
     }
 
+    /// For a shard that has left `ready`.
+    fn free_slots(&mut self, name: &ShardName) {
+        self.filled_slots -= self.queues.get_mut(name).map_or(0, |queue| std::mem::take(&mut queue.filled_slots));
+    }
+
     fn work(&mut self, name: ShardName) -> Work {
         let queue = self.queues.entry(name.clone()).or_default();
         let (commands, wake_time) = (std::mem::take(&mut queue.commands), queue.timer.take());
-        Work { name, commands, wake_time, postponed: None, goes_alone: queue.goes_alone, led_since: None }
+        let (goes_alone, is_behind) = (queue.goes_alone, queue.behind_since.is_some());
+        self.free_slots(&name);
+        Work { name, commands, wake_time, postponed: None, goes_alone, is_behind, led_since: None }
     }
 
     /// False if it has one that is as early.
@@ -369,9 +410,19 @@ impl State {
 
     fn fire_timers(&mut self, now: Timestamp) {
         while self.timers.first().is_some_and(|(time, _)| *time <= now)
-            && let Some((_, name)) = self.timers.pop_first()
+            && let Some((time, name)) = self.timers.pop_first()
         {
-            self.queues.entry(name.clone()).or_default().active = true;
+            let queue = self.queues.entry(name.clone()).or_default();
+            let (since, slots) = (queue.behind_since.unwrap_or(time), slots(queue.behind_since.is_some()));
+            (queue.active, queue.place_in_overdue) = (true, Some(self.overdue.push(Waiting { name, since, slots })));
+        }
+        // However many shards have callers, the timers get half of the queue.
+        while self.filled_slots < TIMER_SLOTS.max(self.ready[Lane::Fast as usize].len() / 2)
+            && let Some(Waiting { name, slots, .. }) = self.overdue.pop()
+        {
+            let queue = self.queues.entry(name.clone()).or_default();
+            (queue.place_in_overdue, queue.filled_slots) = (None, slots);
+            self.filled_slots += slots;
             self.ready[Lane::Fast as usize].push_back(name);
         }
     }

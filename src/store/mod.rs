@@ -19,6 +19,7 @@ mod linger;
 mod local;
 mod mailbox;
 mod memo;
+mod overdue;
 mod pool;
 mod position;
 mod prescan;

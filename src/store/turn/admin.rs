@@ -38,6 +38,7 @@ pub fn administer(context: Context, stored: &[Arc<Shard>], group: &mut [Work]) -
                     (vec![Ok(Answer::Administered(shard.settings.clone()))], shard.wake_time(now, now));
                 Decision {
                     is_in_mass_expiry: false,
+                    is_behind: false,
                     changes: Changes { wake_time: Some(wake_time), ..Changes::new(shard, Effect::Durable) },
                     answers,
                     bytes: 0,

@@ -57,6 +57,8 @@ pub struct Decision {
     pub answers: Vec<Result<Answer>>,
     pub bytes: usize,
     pub is_in_mass_expiry: bool,
+    /// Whether it has left work that is due already.
+    pub is_behind: bool,
 }
 
 struct Turn<'a> {
@@ -237,7 +239,10 @@ impl<'a> Turn<'a> {
     }
 
     fn finish(self, answers: Vec<Result<Answer>>) -> Decision {
-        Decision { bytes: self.bytes, is_in_mass_expiry: self.is_in_mass_expiry, changes: self.into_changes(), answers }
+        let Self { bytes, is_in_mass_expiry, now, .. } = self;
+        let changes = self.into_changes();
+        let is_behind = changes.wake_time.is_some_and(|time| time <= now);
+        Decision { changes, answers, bytes, is_in_mass_expiry, is_behind }
     }
 
     fn into_changes(mut self) -> Changes {

@@ -34,12 +34,7 @@ pub struct Share {
 
 impl Share {
     pub fn divided(self, parts: usize) -> Self {
-        Self {
-            weight: self.weight.div_ceil(parts),
-            purge: self.purge.div_ceil(parts),
-            bytes: self.bytes.div_ceil(parts),
-            ..self
-        }
+        Self { weight: self.weight.div_ceil(parts), bytes: self.bytes.div_ceil(parts), ..self }
     }
 
     /// How many commands fit, and their keys. That is at least one, unless it is an admin's change to several shards.
