@@ -125,7 +125,6 @@ impl<'a> Scope<'a> {
                 let hash = xxh3_64(self.key) >> (u64::BITS - f64::MANTISSA_DIGITS);
                 return Ok(value::from_number(Number::Integer(hash.into())));
             }
-            Term::InSpan(span) => self.item.map(|item| if item.lies_in(span) { "true" } else { "false" }),
             Term::Random(place) => return Ok(value::from_number(Number::Float(self.random(*place)))),
             Term::Array(elements) => {
                 return self.compose(Builder::array(self.budget), elements.iter().map(|element| ("", element)));

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use super::budget::Budget;
-use super::constraint::{Constraint, Subject, one_of, within};
+use super::constraint::{Constraint, Subject, defined, one_of, within};
 use super::order::Tag;
 use super::{entry, order};
 use crate::model::{IndexPath, Name, PathStep, SecondaryIndex, prefixed, quote};
@@ -72,7 +72,7 @@ impl IndexAccess {
             let values = one_of(constraints.iter().copied(), &path.steps)
                 .filter(|values| can_list(budget, values.len() * prefixes.len()));
             let component = |json: &String| {
-                order::encode(Some(json), budget).ok().map(|mut bytes| {
+                order::encode(defined(json), budget).ok().map(|mut bytes| {
                     entry::cut_short(&mut bytes, 0);
                     bytes
                 })

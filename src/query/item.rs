@@ -8,7 +8,7 @@ use super::budget::Budget;
 use super::members::Members;
 use super::value::{self, Value};
 use crate::model::json::{self, Number};
-use crate::model::{self, Body, ContainerRid, Header, Item, KeySpan, Settings};
+use crate::model::{self, Body, ContainerRid, Header, Item, Settings};
 
 /// The properties that can be answered without the body.
 pub const HEADER_PROPERTIES: [&str; 4] = ["id", "_ts", "_etag", "ttl"];
@@ -83,10 +83,6 @@ impl<'a> ItemView<'a> {
             }
             _ => Ok(self.members.find(self.body, name, budget)?.map(Cow::Borrowed)),
         }
-    }
-
-    pub fn lies_in(&self, span: &KeySpan) -> bool {
-        self.stored.is_some_and(|item| span.contains(&item.parts().0.key.partition_key()))
     }
 
     /// The JSON text of the whole item.

@@ -10,11 +10,11 @@ use std::ops::{Range, RangeInclusive};
 
 use super::Query;
 use super::budget::Budget;
-use super::constraint::{Analysis, Constraint, Subject, Values, one_of, within};
+use super::constraint::{Analysis, Constraint, Subject, Values, defined, one_of, within};
 use super::index_access::{IndexAccess, WantedOrder, can_list, counted};
 use super::order;
 use super::scope::{Constants, Scope};
-use crate::model::{ItemKey, PartitionKey, PathStep, Schema, SecondaryIndex, Timestamp, json};
+use crate::model::{ItemKey, KeySpan, PartitionKey, PathStep, Schema, SecondaryIndex, Timestamp, json};
 
 /// About as many as the longest text can name one by one.
 const MAX_LISTED_KEYS: usize = 16 << 10;
@@ -26,6 +26,8 @@ const FEW_ROWS: u64 = 1000;
 pub struct Plan {
     /// Every row is from one of these partitions or prefixes. `None` is all of the container.
     pub partitions: Option<Vec<PartitionKey>>,
+    /// Items whose partition keys lie outside this are no candidates. The evaluator does not check it again.
+    pub span: Option<KeySpan>,
     pub access: Access,
     /// Indexes that may give fewer candidates, the likeliest first.
     pub rivals: Vec<IndexAccess>,
@@ -65,9 +67,10 @@ impl Query {
         partition: Option<&PartitionKey>,
         now_millis: i64,
     ) -> Plan {
-        if partition.is_none() && self.only_counts() {
+        let span = self.span.clone();
+        if partition.is_none() && span.is_none() && self.only_counts() {
             let (partitions, rivals, pinned_position) = Default::default();
-            return Plan { partitions, access: Access::Counters, rivals, pinned_position, is_hasty: false };
+            return Plan { partitions, span, access: Access::Counters, rivals, pinned_position, is_hasty: false };
         }
         // An index holds etags without the quotes that Cosmos DB's have.
         let has_etag =
@@ -87,7 +90,7 @@ impl Query {
             planner.analysis.constraints.extend(values.map(|values| (Subject::Path(path.steps()), values)));
         }
         let (access, rivals) = planner.access(schema, indexes, partitions.as_deref());
-        Plan { access, rivals, partitions, pinned_position: planner.order.pinned, is_hasty: budget.is_spent() }
+        Plan { access, rivals, partitions, span, pinned_position: planner.order.pinned, is_hasty: budget.is_spent() }
     }
 
     fn wanted_order(&self, analysis: &Analysis, budget: &Budget) -> WantedOrder {
@@ -105,7 +108,7 @@ impl Query {
                 && place + 1 < statement.order_by.len()
                 && let Some(Subject::Path(path)) = subject.as_ref().filter(|subject| !subject.has_array())
                 && let Some([only]) = one_of(&analysis.constraints, path)
-                && order::push_sort_key(&mut encoded, Some(only), key.descending, budget).is_ok()
+                && order::push_sort_key(&mut encoded, defined(only), key.descending, budget).is_ok()
             {
                 wanted.pinned.extend(encoded);
             } else {
@@ -219,11 +222,13 @@ impl Planner<'_> {
             else {
                 break;
             };
-            // No item has a value that is no key.
-            let values = values
-                .iter()
-                .filter(|json| !json.starts_with('['))
-                .filter_map(|json| PartitionKey::from_json(json).ok());
+            let values = values.iter().filter_map(|json| match defined(json) {
+                Some(json) if json.starts_with('[') => None,
+                // No item has a scalar that is no key.
+                Some(json) if !json.starts_with('{') => PartitionKey::from_json(json).ok(),
+                // A Cosmos DB client can store an object there, and that stands for a missing key.
+                _ => Some(PartitionKey::Missing),
+            });
             keys = values
                 .flat_map(|value| keys.iter().map(move |key| [&key[..], std::slice::from_ref(&value)].concat()))
                 .collect();

@@ -3,7 +3,7 @@
 use super::aggregate::Aggregate;
 use super::budget::Allowance;
 use super::item::PROPERTIES_WITHOUT_BODY;
-use super::syntax::{Expression, Operator, Origin, Parameter, Slot, Statement, Term};
+use super::syntax::{Expression, Origin, Parameter, Slot, Statement, Term};
 use super::{QueryError, lexer, limits, parser};
 use crate::model::{ContainerRid, KeySpan};
 
@@ -25,6 +25,8 @@ pub struct Query {
     pub(super) combines_by_time: bool,
     /// If set, its items have the system properties of Cosmos DB.
     pub(super) container: Option<ContainerRid>,
+    /// If set, its plan gives it only the items whose partition keys lie in this.
+    pub(super) span: Option<KeySpan>,
 }
 
 /// How the items of a container look to a Cosmos DB client, and which of them it asks for.
@@ -65,27 +67,12 @@ impl Query {
             reads_items,
             reads_body,
             container: None,
+            span: None,
         })
     }
 
-    pub fn showing(mut self, Resources { rid, span }: &Resources) -> Self {
-        self.container = Some(*rid);
-        if let Some(span) = span.clone().filter(|_| self.reads_items) {
-            let mut statement = self.subqueries.first_mut().unwrap_or(&mut self.statement);
-            while !statement.scans {
-                let Some(Origin::Subquery(inner)) = statement.sources.first_mut().map(|source| &mut source.origin)
-                else {
-                    return self;
-                };
-                statement = inner;
-            }
-            let is_inside = Term::InSpan(Box::new(span)).into();
-            match &mut statement.filter {
-                Some(filter) => filter.push(Operator::And, vec![is_inside]),
-                none => *none = Some(is_inside),
-            }
-        }
-        self
+    pub fn showing(self, Resources { rid, span }: &Resources) -> Self {
+        Self { container: Some(*rid), span: span.clone(), ..self }
     }
 
     /// False if headers are enough to answer it, as for `COUNT(1)`, so that no body need be read.

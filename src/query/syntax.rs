@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::aggregate::Aggregate;
 use super::function::{Function, Pattern};
 use super::set::LazySet;
-use crate::model::{KeySpan, json};
+use crate::model::json;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Statement {
@@ -121,8 +121,6 @@ pub enum Term {
     },
     /// It has its argument until that is known to be the item.
     ItemFunction(ItemFunction, Option<Name>),
-    /// Whether the item's partition key lies in the span. No text says this: it comes with the request.
-    InSpan(Box<KeySpan>),
     /// `RAND()`, and where it stands in the text.
     Random(usize),
     Array(Vec<Expression>),

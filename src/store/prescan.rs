@@ -23,7 +23,7 @@ use crate::{
     clock::Clock,
     model::{RequestUnits, Result},
     parallel,
-    query::{Run, Sequel, Stored},
+    query::{Plan, Run, Sequel, Stored},
 };
 
 /// A read in the order of the keys costs about this many in the order of the disk.
@@ -75,6 +75,7 @@ pub fn is_worthwhile(view: &View, run: &Run, scanned: usize) -> bool {
 pub fn list_matches(
     feeder: &mut Feeder,
     judge: &mut Judge,
+    plan: &Plan,
     clock: &Clock,
     time_left: Option<Duration>,
 ) -> Result<Arc<Sequel>> {
@@ -86,7 +87,7 @@ pub fn list_matches(
     };
     let list = KeyList::new(view, &judge.run, item_count / RANDOM_READ_COST);
     let found = Found { list, costs: vec![RequestUnits(0.0); view.parts.len()], retrieved: judge.retrieved };
-    feeder.change_to(Candidates::in_disk_order(view));
+    feeder.change_to(Candidates::in_disk_order(view, plan));
     let prescan = Prescan {
         feeder: Mutex::new(feeder),
         run: &judge.run,

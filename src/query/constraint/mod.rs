@@ -33,7 +33,7 @@ impl Subject {
 
 #[derive(Clone, Debug)]
 pub enum Values {
-    /// JSON texts.
+    /// JSON texts, or the empty text for undefined.
     OneOf(Vec<String>),
     Within(Encodings),
 }
@@ -151,8 +151,10 @@ impl<'a> Analysis<'a> {
             (None, Term::Call(function, arguments, _)) => return self.call(function.name, arguments),
             _ => return Some((self.subject(part)?, Values::OneOf(vec!["true".to_owned()]))),
         };
-        if last.operator == Operator::Not {
-            return Some((self.subject(left)?, Values::OneOf(vec!["false".to_owned()])));
+        let is_false = || last.operands.first().and_then(Expression::literal) == Some("false");
+        let is_negation = last.operator == Operator::Not || (last.operator == Operator::Equal && is_false());
+        if is_negation {
+            return self.negation(left);
         }
         let operands = || last.operands.iter().map(|operand| self.constant(operand.into())).collect::<Option<Vec<_>>>();
         let (subject, operands, is_mirrored) = match (self.subject(left), &last.operands[..]) {
@@ -183,6 +185,19 @@ impl<'a> Analysis<'a> {
             _ => return None,
         };
         Some((subject, values))
+    }
+
+    /// What holds if an expression is false.
+    fn negation(&self, part: Part<'_>) -> Option<Constraint> {
+        match (part.first, part.steps) {
+            (Term::Call(function, arguments, _), []) if function.name == "IS_DEFINED" => {
+                // An index has no entry for an element that lacks a property, if another has it.
+                let subject = self.subject(arguments.first()?.into());
+                let subject = subject.filter(|subject| matches!(subject, Subject::Path(_)) && !subject.has_array())?;
+                Some((subject, Values::OneOf(vec![String::new()])))
+            }
+            _ => Some((self.subject(part)?, Values::OneOf(vec!["false".to_owned()]))),
+        }
     }
 
     fn call(&self, name: &str, arguments: &[Expression]) -> Option<Constraint> {
@@ -263,7 +278,7 @@ impl<'a> Analysis<'a> {
 
     /// The encodings that are equal to a scalar, and those that it can be compared with.
     fn equal_to(&self, json: &str) -> Option<(Encodings, Encodings)> {
-        let encoded = order::encode(Some(json), self.scope.budget).ok()?;
+        let encoded = order::encode(defined(json), self.scope.budget).ok()?;
         let of_type = match *encoded.first()? {
             tag if tag == Tag::False as u8 || tag == Tag::True as u8 => Tag::False as u8..Tag::Number as u8,
             tag if tag < Tag::Array as u8 => tag..tag + 1,
@@ -277,6 +292,11 @@ impl<'a> Analysis<'a> {
         encoded.pop();
         Some(Values::Within(prefixed(encoded)))
     }
+}
+
+/// The JSON of a value in [`Values::OneOf`], or `None` for undefined.
+pub fn defined(value: &str) -> Option<&str> {
+    Some(value).filter(|json| !json.is_empty())
 }
 
 /// The fewest values that any constraint lists for a path.

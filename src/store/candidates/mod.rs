@@ -29,7 +29,7 @@ pub use self::{
 };
 use super::view::View;
 use crate::{
-    model::Result,
+    model::{Header, KeySpan, Result},
     query::{Access, IndexAccess, Plan, Run, Sequel, SequelReader},
 };
 
@@ -37,6 +37,7 @@ pub struct Candidates {
     source: Source,
     /// What the keys of the plan's partitions start with, in order. One empty prefix is all of the container.
     prefixes: Vec<Vec<u8>>,
+    span: Option<KeySpan>,
     scanned: usize,
     first_chunk: usize,
     longest_chunk: usize,
@@ -79,7 +80,7 @@ impl Candidates {
             let source = Source::ByPosition(ByPosition::new(streams, is_sorted, may_repeat));
             Self {
                 pinned_position: plan.pinned_position.clone(),
-                ..Self::from_source(source, prefixes.clone(), LONGEST_CHUNK)
+                ..Self::from_source(source, plan, prefixes.clone(), LONGEST_CHUNK)
             }
         };
         let mut candidates = match (&plan.access, sequel) {
@@ -150,24 +151,25 @@ impl Candidates {
         let source = match (reader, Through::from(&plan.access)) {
             (Some(reader), _) => Source::Listed(Listed::new(reader)),
             (None, Through::Scan) if plan.partitions.is_none() && run.takes_any_order() && run.reads_body() => {
-                return Ok(Self::in_disk_order(view));
+                return Ok(Self::in_disk_order(view, plan));
             }
             (None, through) => Source::ByKey(ByKey::new(view, through, &prefixes, run)),
         };
-        Ok(Self { list, challenge, ..Self::from_source(source, prefixes, LONGEST_CHUNK) })
+        Ok(Self { list, challenge, ..Self::from_source(source, plan, prefixes, LONGEST_CHUNK) })
     }
 
-    /// Every item of the container.
-    pub fn in_disk_order(view: &View) -> Self {
+    /// For a plan that scans the container.
+    pub fn in_disk_order(view: &View, plan: &Plan) -> Self {
         let source = Source::ByPosition(ByPosition::new(Stream::in_disk_order(view), false, false));
-        Self::from_source(source, vec![Vec::new()], DISK_ORDER_CHUNK)
+        Self::from_source(source, plan, vec![Vec::new()], DISK_ORDER_CHUNK)
     }
 
-    fn from_source(source: Source, prefixes: Vec<Vec<u8>>, chunk: usize) -> Self {
+    fn from_source(source: Source, plan: &Plan, prefixes: Vec<Vec<u8>>, chunk: usize) -> Self {
         let (list, challenge, given, pinned_position) = Default::default();
         Self {
             source,
             prefixes,
+            span: plan.span.clone(),
             scanned: 0,
             first_chunk: chunk,
             longest_chunk: chunk,
@@ -205,9 +207,7 @@ impl Candidates {
         };
         Ok(found.map(|mut chunk| {
             self.scanned += chunk.headers.len().max(1);
-            chunk
-                .headers
-                .retain(|header| view.parts[chunk.part].is_live(header) && is_among(&self.prefixes, &header.key));
+            chunk.headers.retain(|header| view.parts[chunk.part].is_live(header) && self.is_wanted(header));
             chunk.bound.iter_mut().for_each(|bound| _ = bound.splice(..0, self.pinned_position.iter().copied()));
             if self.challenge.is_some() {
                 chunk.headers.iter().for_each(|header| self.given.add(&header.key));
@@ -216,6 +216,10 @@ impl Candidates {
             }
             chunk
         }))
+    }
+
+    fn is_wanted(&self, Header { key, .. }: &Header) -> bool {
+        is_among(&self.prefixes, key) && self.span.as_ref().is_none_or(|span| span.contains(&key.partition_key()))
     }
 
     fn run_challenge(&mut self, view: &View) -> Result<()> {

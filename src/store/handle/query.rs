@@ -353,7 +353,7 @@ impl Scan {
             && prescan::is_worthwhile(view, run, candidates.scanned())
         {
             let time_left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let list = prescan::list_matches(&mut self.feeder, &mut self.judge, clock, time_left)?;
+            let list = prescan::list_matches(&mut self.feeder, &mut self.judge, &self.plan, clock, time_left)?;
             self.feeder.change_to(Candidates::new(&self.feeder.view, &self.plan, &self.judge.run, Some(list), None)?);
         }
         Ok(())

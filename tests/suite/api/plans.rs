@@ -15,7 +15,7 @@ const INDEXES: [&[&str]; 7] =
     [&["/a"], &["/b", "/a"], &["/p", "/b"], &["/tags/[]"], &["/lines/[]/sku", "/b"], &["/c/d"], &["/_ts"]];
 
 /// `{x}` and `{y}` stand for random values.
-const FILTERS: [&str; 49] = [
+const FILTERS: [&str; 55] = [
     "true",
     "true",
     "c.a = {x}",
@@ -44,6 +44,12 @@ const FILTERS: [&str; 49] = [
     "c.c.d AND c._ts > 0",
     "NOT c.c.d AND c.b = 1",
     "IS_NULL(c.a) OR StringEquals(c.a, {x})",
+    "NOT IS_DEFINED(c.a)",
+    "IS_DEFINED(c.c.d) = false OR c.c.d = {x}",
+    "NOT IS_DEFINED(c.a) OR c.a > {x}",
+    "NOT IS_DEFINED(c.b) AND c.a >= {x}",
+    "(NOT IS_DEFINED(c.p) AND c.id IN ('4', '11', '12')) OR (c.p = 1 AND c.id = '8')",
+    "EXISTS(SELECT 1 FROM l IN c.lines WHERE NOT IS_DEFINED(l.sku))",
     "c.b = 1 AND c.c.d = {x}",
     "c.b = 2 AND ARRAY_CONTAINS(c.tags, {x}) AND c.a > {y}",
     "c.b IN (0, 1) AND c.c.d >= {x}",

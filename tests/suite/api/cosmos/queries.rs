@@ -74,8 +74,32 @@ async fn a_span_of_effective_keys_limits_every_form_of_query() {
         ("SELECT VALUE MAX(x) FROM (SELECT DISTINCT VALUE c.id FROM c) x", json!(["2"])),
         ("SELECT VALUE MAX(x) FROM (SELECT VALUE c.id FROM c) x", json!(["2"])),
     ] {
-        assert_eq!(account.query(ITEMS, text, &span).await.each(""), rows, "{text}");
+        let page = account.query(ITEMS, text, &span).await;
+        assert_eq!(page.each(""), rows, "{text}");
+        assert!(page.header("x-ms-request-charge").parse::<f64>().unwrap() <= 2.0, "{text} paid for other items");
     }
     let changes = account.get(ITEMS, &[span[0], span[1], ("a-im", "Incremental Feed")]).await;
     assert_eq!(changes.each("/id"), json!(["1", "2"]));
+}
+
+#[tokio::test]
+async fn a_filter_finds_the_items_that_have_no_key_in_their_one_partition() {
+    let account = Account::with(json!({})).await;
+    for item in [
+        json!({"id": "absent"}),
+        json!({"id": "object", "user": {"name": "ada"}}),
+        json!({"id": "null", "user": null}),
+        json!({"id": "absent", "user": "ada"}),
+    ] {
+        account.upsert(item).await.is(201);
+    }
+    for (filter, ids, charge) in [
+        ("c.user = {name: 'ada'}", json!(["object"]), "2"),
+        ("NOT IS_DEFINED(c.user)", json!(["absent"]), "2"),
+        // As the Python SDK writes `read_items`.
+        ("(c.id = 'absent' AND IS_DEFINED(c.user) = false) OR (c.id = 'x' AND c.user = 'ada')", json!(["absent"]), "1"),
+    ] {
+        let page = account.query(ITEMS, &format!("SELECT VALUE c.id FROM c WHERE {filter}"), &[ACROSS]).await;
+        assert_eq!((page.each(""), page.header("x-ms-request-charge")), (ids, charge), "{filter}");
+    }
 }
