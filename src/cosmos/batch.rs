@@ -82,6 +82,7 @@ pub async fn execute(request: &Request<'_>, names: &Names) -> Result<Reply> {
         body += if index == 0 { "" } else { "," };
         describe(&mut body, entry, verdict, request.wants_body(), &container)?;
         if let Some(Ok(outcome)) = verdict {
+            outcome.item.iter().for_each(|item| names.remember(&container, &item.header.key));
             (charge, lsn) = (charge + outcome.charge, lsn.max(Some(outcome.last_revision)));
         }
     }

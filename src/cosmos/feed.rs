@@ -39,6 +39,9 @@ pub async fn read(request: &Request<'_>, names: &Names) -> Result<Reply> {
     };
     let page = reader.read(options).await?;
     let (settings, last_revision) = request.catalog.container_and_revision(&container.name).await?;
+    if request.is_from_python() {
+        page.changes.iter().for_each(|change| names.remember(&container, &change.item.header.key));
+    }
     // The Java SDK's processor asks for the latest versions in the form that all versions have.
     let is_bare = feed == ChangeFeed::Latest && request.header("x-ms-cosmos-changefeed-wire-format-version").is_none();
     let row = |change| if is_bare { latest(change, &container) } else { version(change, &container, &settings.schema) };

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use quick_cache::sync::Cache;
+use quick_cache::{Weighter, sync::Cache};
 
 use super::{reply::Reply, request::Request};
 use crate::{
@@ -17,14 +17,29 @@ use crate::{
 };
 
 const KEPT_CONTAINERS: usize = 20_000;
-const KEPT_ITEMS: usize = 20_000;
+/// Of items' ids. That is about 130,000 UUIDs.
+const KEPT_ITEM_BYTES: usize = 16 << 20;
+/// What the cache takes for one, beside its text.
+const ENTRY_BYTES: usize = 92;
+/// An item's `_self` lies within this many bytes of its end.
+const SYSTEM_PROPERTY_BYTES: usize = 256;
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// It spares searches, and gives no right: the service checks each name that comes from here.
 pub struct Names {
     databases: Cache<DatabaseRid, Name>,
     containers: Cache<ContainerRid, Name>,
-    items: Cache<ItemRid, ItemKey>,
+    /// An id from here is used only if it hashes to the resource id.
+    items: Cache<ItemRid, Box<str>, ByMemory>,
+}
+
+#[derive(Clone)]
+struct ByMemory;
+
+impl Weighter<ItemRid, Box<str>> for ByMemory {
+    fn weight(&self, _: &ItemRid, id: &Box<str>) -> u64 {
+        (ENTRY_BYTES + id.len()) as u64
+    }
 }
 
 pub struct Container {
@@ -73,7 +88,7 @@ impl Default for Names {
         Self {
             databases: Cache::new(KEPT_CONTAINERS),
             containers: Cache::new(KEPT_CONTAINERS),
-            items: Cache::new(KEPT_ITEMS),
+            items: Cache::with_weighter(KEPT_ITEM_BYTES / ENTRY_BYTES, KEPT_ITEM_BYTES as u64, ByMemory),
         }
     }
 }
@@ -137,9 +152,26 @@ impl Names {
 
     /// Notes an item that a client may come back to by its `_self`.
     pub fn remember(&self, container: &Container, key: &ItemKey) {
-        let rid = container.rid.item(key);
+        self.keep(container.rid.item(key), key.id());
+    }
+
+    /// The same for the items among a query's rows. It adds a fifth to the cost of a page, and so is only worth it
+    /// for the Python SDK, which names a row that it is handed by its `_self`.
+    pub fn remember_rows(&self, rows: &[String]) {
+        let remember = |row: &str| {
+            let tail = &row[row.floor_char_boundary(row.len().saturating_sub(SYSTEM_PROPERTY_BYTES))..];
+            let start = memchr::memmem::rfind(tail.as_bytes(), b"/docs/")? + "/docs/".len();
+            let rid = ItemRid::parse(tail[start..].split_once('/')?.0)?;
+            let id = json::children(row).find(|child| child.name() == "id")?;
+            json::unquote(id.value).map(|id| self.keep(rid, &id))
+        };
+        // A query whose first row is no item is unlikely to have one.
+        rows.iter().try_for_each(|row| remember(row));
+    }
+
+    fn keep(&self, rid: ItemRid, id: &str) {
         if !self.items.contains_key(&rid) {
-            self.items.insert(rid, key.clone());
+            self.items.insert(rid, id.into());
         }
     }
 
@@ -164,10 +196,12 @@ impl Names {
     ) -> Result<String> {
         let rid = ItemRid::parse(request.route.item()).ok_or_else(Error::item_not_found)?;
         let partition = partition.ok_or_else(Error::item_not_found)?;
-        let is_meant = |key: &ItemKey| container.rid.item(key) == rid && key.partition_key() == *partition;
-        if let Some(key) = self.items.get(&rid).filter(is_meant) {
-            return Ok(key.id().to_owned());
-        }
+        let is_meant = |key: &ItemKey| container.rid.item(key) == rid;
+        match self.items.get(&rid) {
+            Some(id) if ItemKey::new(partition, &id).is_ok_and(|key| is_meant(&key)) => return Ok(id.into()),
+            // A query may have made up its rows.
+            _ => self.items.remove(&rid),
+        };
         self.check_whole_key(request, partition).await?;
         // A resource id is a hash, so the partition's ids are read until one has it. The client is likely to ask for
         // their neighbours next.

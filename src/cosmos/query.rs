@@ -34,6 +34,9 @@ pub async fn run(request: &Request<'_>, names: &Names) -> Result<Reply> {
     if needs_row && page.contents.is_empty() && page.next_token.is_empty() {
         page.contents.push("null".to_owned());
     }
+    if request.is_from_python() {
+        names.remember_rows(&page.contents);
+    }
     let reply = Reply::page(container.rid, "Documents", &page.contents, &page.next_token).charged(page.charge);
     if !request.is_set("x-ms-documentdb-populatequerymetrics") {
         return Ok(reply);
@@ -54,10 +57,9 @@ pub async fn run(request: &Request<'_>, names: &Names) -> Result<Reply> {
 /// Returns whether an undefined result must come as null.
 async fn check_unrouted(request: &Request<'_>, names: &Names, sql: &Sql) -> Result<bool> {
     let may_cross = request.may_cross_partitions();
-    // With Cosmos DB this SDK combines aggregates itself. It can do so only for `SELECT VALUE`, and makes None of
+    // With Cosmos DB the Python SDK combines aggregates itself. It can do so only for `SELECT VALUE`, and makes None of
     // an undefined one, which programs then take as the first row.
-    let is_python = request.header("user-agent").is_some_and(|agent| agent.contains("azsdk-python-cosmos"));
-    if may_cross && !is_python {
+    if may_cross && !request.is_from_python() {
         return Ok(false);
     }
     let schema = if may_cross { None } else { Some(names.settings(request).await?.schema.clone()) };

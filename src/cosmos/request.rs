@@ -141,6 +141,10 @@ impl Request<'_> {
         self.scan(move || parse(text(&body)?, what)).await?
     }
 
+    pub fn is_from_python(&self) -> bool {
+        self.header("user-agent").is_some_and(|agent| agent.contains("azsdk-python-cosmos"))
+    }
+
     /// Does work that takes time in proportion to the body.
     pub async fn scan<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
         if self.body.len() <= INLINE_PARSE_BYTES { Ok(work()) } else { self.call.offload(self.body.len(), work).await }

@@ -68,6 +68,21 @@ async fn an_item_is_found_by_its_self_link_after_a_restart() {
 }
 
 #[tokio::test]
+async fn an_item_that_a_page_has_shown_is_found_by_its_self_link_with_no_search() {
+    let account = Account::with(json!({})).await;
+    let client = account.node.on("shop/c");
+    client.load((0..100).map(|id| json!({"id": id.to_string(), "user": "ada"}).to_string())).await;
+    let python = ("user-agent", "azsdk-python-cosmos/4");
+    let one = account.query(ITEMS, "SELECT * FROM c WHERE c.id = '7'", &[ADA, python]).await;
+    let first = account.get(ITEMS, &[ADA, python, ("a-im", "Incremental Feed"), ("x-ms-max-item-count", "1")]).await;
+    for page in [one, first] {
+        let (item, before) = (&page.body["Documents"][0], client.stats().await.user_request_units());
+        assert_eq!(account.get(&format!("/{}", item["_self"].as_str().unwrap()), &[ADA]).await.body["id"], item["id"]);
+        assert_eq!(client.stats().await.user_request_units() - before, 1.0);
+    }
+}
+
+#[tokio::test]
 async fn a_key_may_be_missing_or_hierarchical() {
     let account = Account::with(json!({"partitionKey": {"paths": ["/user", "/day"]}})).await;
     assert_eq!(account.get(CONTAINER, &[]).await.body["partitionKey"]["kind"], "MultiHash");
