@@ -5,6 +5,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use futures_util::{TryStreamExt, stream};
+
 use super::{
     admin::{Administrator, ContainerOptions},
     call::Call,
@@ -18,6 +20,8 @@ use crate::{
 
 /// How many containers one read of a long listing takes.
 const SLICE: usize = 1000;
+/// So many of a database's containers can share a commit when it is deleted.
+const DELETIONS_AT_ONCE: usize = 32;
 
 pub struct Database {
     pub name: Name,
@@ -175,7 +179,7 @@ impl DatabaseAdministrator {
         self.record.update(options, etag).await
     }
 
-    /// Deletes its containers one by one, and then its record. If it fails midway, it can be run again.
+    /// Deletes its containers, each by itself, and then its record. If it fails midway, it can be run again.
     pub async fn delete(&self, force: bool) -> Result<()> {
         let call = &self.record.call;
         if &*self.name == DEFAULT_DATABASE {
@@ -187,14 +191,16 @@ impl DatabaseAdministrator {
             let message = "the database has containers; set force to delete them too, with all that they hold";
             return Err(Error::new(Reason::DatabaseNotEmpty, message));
         }
-        let names = containers.iter().map(|settings| settings.name.container.clone());
-        for name in names.chain([self.name.record()]).collect::<Vec<_>>() {
-            match Administrator(Monitor { call: call.clone(), name }).delete(true, None).await {
-                Err(error) if error.is(Reason::ContainerNotFound) => {}
-                outcome => outcome?,
-            }
+        let names = Vec::from_iter(containers.iter().map(|settings| Ok(settings.name.container.clone())));
+        stream::iter(names).try_for_each_concurrent(DELETIONS_AT_ONCE, |name| self.delete_part(name)).await?;
+        self.delete_part(self.name.record()).await
+    }
+
+    async fn delete_part(&self, name: Name) -> Result<()> {
+        match Administrator(Monitor { call: self.record.call.clone(), name }).delete(true, None).await {
+            Err(error) if error.is(Reason::ContainerNotFound) => Ok(()),
+            outcome => outcome,
         }
-        Ok(())
     }
 }
 

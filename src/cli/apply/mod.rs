@@ -61,14 +61,12 @@ impl Arguments {
         }
 
         // Nothing is printed between steps, since a reader that left would end the command with success.
-        for (done, step) in steps.iter().enumerate() {
-            if let Err(error) = step.take(connection, self.force).await {
-                let _ = output.many(&steps[..done]);
-                let progress = format!("after {done} of {}", counted(steps.len(), "change"));
-                return Err(error.context(format!("{progress}, could not {step}")));
-            }
+        let count = counted(steps.len(), "change");
+        let (taken, failure) = step::take_all(steps, connection, self.force).await;
+        let printed = output.many(&taken);
+        if let Some((step, error)) = failure {
+            return Err(error.context(format!("after {} of {count}, could not {step}", taken.len())));
         }
-        let printed = output.many(&steps);
         if !self.no_wait {
             wait_for_indexes(connection, &wanted).await?;
         }

@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tonic::Code;
 
 use super::{
     fields::{self, Change},
     file::place,
     rehearsal::{Made, Wanted},
-    step::{Request, Step},
+    step::{CONTAINERS_AT_ONCE, Request, Step},
 };
 use crate::{
     cli::{
@@ -22,24 +23,26 @@ use crate::{
 
 /// The steps, in the order in which they must be taken.
 pub async fn plan(connection: &Connection, wanted: &[Wanted], prune: bool) -> Result<Vec<Step>> {
-    let mut steps = Vec::new();
-    for wanted in wanted {
-        let Made { request, result } = &wanted.container;
-        match call!(connection.admin.get_container(GetContainerRequest { container: result.name.clone() })) {
-            Ok(found) => steps.extend(existing(connection, &found.container.unwrap_or_default(), wanted).await?),
-            Err(status) if status.code() == Code::NotFound => {
-                let changes = fields::changes("Container", &Container::default(), result)?;
-                let request = CreateContainerRequest { container: result.name.clone(), ..request.clone() };
-                steps.push(Step { request: Request::CreateContainer(request), changes, loss: None });
-                steps.extend(subscriptions(&[], wanted)?.into_iter().chain(indexes(&[], wanted)?));
-            }
-            Err(status) => return Err(status.into()),
-        }
-    }
+    let planned = stream::iter(wanted).map(|wanted| container(connection, wanted));
+    let mut steps = planned.buffered(CONTAINERS_AT_ONCE).try_concat().await?;
     if prune {
         steps.extend(unnamed(connection, wanted).await?);
     }
     Ok(steps)
+}
+
+async fn container(connection: &Connection, wanted: &Wanted) -> Result<Vec<Step>> {
+    let Made { request, result } = &wanted.container;
+    match call!(connection.admin.get_container(GetContainerRequest { container: result.name.clone() })) {
+        Ok(found) => existing(connection, &found.container.unwrap_or_default(), wanted).await,
+        Err(status) if status.code() == Code::NotFound => {
+            let changes = fields::changes("Container", &Container::default(), result)?;
+            let request = CreateContainerRequest { container: result.name.clone(), ..request.clone() };
+            let creation = Step { request: Request::CreateContainer(request), changes, loss: None };
+            Ok([creation].into_iter().chain(subscriptions(&[], wanted)?).chain(indexes(&[], wanted)?).collect())
+        }
+        Err(status) => Err(status.into()),
+    }
 }
 
 async fn existing(connection: &Connection, live: &Container, wanted: &Wanted) -> Result<Vec<Step>> {

@@ -1,8 +1,12 @@
-//! One call that changes something, and how it is shown.
+//! The calls that change something, and how they are shown.
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
-use anyhow::Result;
+use anyhow::{Error, Result};
+use futures_util::{StreamExt, stream};
 use serde_json::{Map, json};
 
 use super::{fields::Change, file::place};
@@ -13,6 +17,9 @@ use crate::{
     },
     proto::*,
 };
+
+/// So many containers are worked on at once, to share the server's commits and the network's round trips.
+pub const CONTAINERS_AT_ONCE: usize = 32;
 
 pub struct Step {
     pub request: Request,
@@ -33,13 +40,43 @@ pub enum Request {
     DeleteSubscription(DeleteSubscriptionRequest),
 }
 
+/// Takes each container's steps in order, and no more once one has failed. Returns those that it took, and the first
+/// that failed. No container is deleted until all the other steps are taken.
+pub async fn take_all(steps: Vec<Step>, connection: &Connection, force: bool) -> (Vec<Step>, Option<(Step, Error)>) {
+    let (has_failed, mut outcomes) = (AtomicBool::new(false), Vec::new());
+    let take_in_order = async |steps: &[Step]| {
+        let mut outcomes = Vec::new();
+        for step in steps {
+            let outcome = if has_failed.load(Relaxed) { None } else { Some(step.take(connection, force).await) };
+            has_failed.fetch_or(matches!(outcome, Some(Err(_))), Relaxed);
+            outcomes.push(outcome);
+        }
+        outcomes
+    };
+    let deletes = |step: &Step| matches!(step.request, Request::DeleteContainer(_));
+    for stage in steps.chunk_by(|one, other| deletes(one) == deletes(other)) {
+        let containers = stream::iter(stage.chunk_by(|one, other| one.subject().1 == other.subject().1));
+        outcomes.extend(containers.map(&take_in_order).buffered(CONTAINERS_AT_ONCE).concat().await);
+    }
+
+    let (mut taken, mut failure) = (Vec::new(), None);
+    for (step, outcome) in steps.into_iter().zip(outcomes) {
+        match outcome {
+            Some(Ok(())) => taken.push(step),
+            Some(Err(error)) => failure = failure.or(Some((step, error))),
+            None => {}
+        }
+    }
+    (taken, failure)
+}
+
 impl Step {
     pub fn deletion(request: Request, loss: String) -> Self {
         Self { request, changes: Vec::new(), loss: Some(loss) }
     }
 
     /// Without `force` the server guards a TTL itself, since items may have aged since the plan counted them.
-    pub async fn take(&self, connection: &Connection, force: bool) -> Result<()> {
+    async fn take(&self, connection: &Connection, force: bool) -> Result<()> {
         match &self.request {
             Request::CreateContainer(request) => call!(connection.admin.create_container(request)).map(drop),
             Request::UpdateContainer(request) => call!(connection.admin.update_container(request)).map(drop),

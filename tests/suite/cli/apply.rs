@@ -218,6 +218,13 @@ async fn a_step_that_fails_says_how_far_it_got_and_a_second_run_goes_on() {
     let failed = shell.apply(json!([{ "name": "d", "partition_key_path": "/k", "subscriptions": [hook] }]), "").await;
     assert_eq!(failed.fails(2, r#"after 1 of 2 changes, could not create subscription "s""#).stdout.lines().count(), 1);
 
+    // Containers are worked on together, but none is deleted after a failure.
+    let mut many = Vec::from_iter((0..50).map(|number| json!({ "name": format!("n{number}") })));
+    many.push(json!({ "name": "d", "partition_key_path": "/k", "subscriptions": [hook] }));
+    let failed = shell.apply(many.into(), "--prune --force").await.fails(2, "after 50 of 52 changes");
+    assert!(failed.stdout.lines().all(|line| line.contains(r#""action":"create""#)));
+    node.on("c").stats().await;
+
     node.on("d").load([r#"{"id":"a","k":1}"#, r#"{"id":"b","k":1}"#].map(str::to_owned)).await;
     let file = json!([{ "name": "d", "partition_key_path": "/k", "indexes": [{ "name": "i", "paths": ["/v"], "unique": true }] }]);
     shell.apply(file.clone(), "").await.fails(5, r#"index "i" of container "d": the index failed"#);
