@@ -16,6 +16,8 @@ use crate::{
 const FRAME_RECORDS: usize = 1024;
 /// A frame ends with the record that takes it past this.
 const FRAME_BYTES: usize = 512 << 10;
+/// Small frames are sent together until they make this much. Each piece costs a trip to a thread, and a message.
+const PIECE_BYTES: usize = 32 << 10;
 
 pub struct Backup {
     snapshot: Box<dyn Snapshot>,
@@ -71,10 +73,17 @@ impl Store {
 
     /// The next bytes of a backup, and what is left of it; `None` after the last.
     pub async fn continue_backup(&self, mut backup: Backup) -> Result<Option<(Vec<u8>, Backup)>> {
-        self.inner
-            .pool
-            .run_alone(move || Ok(backup.next_frame()?.map(|frame| (backup.encoder.encode(&frame), backup))))
-            .await
+        let read = move || {
+            let mut bytes = Vec::new();
+            while bytes.len() < PIECE_BYTES
+                && let Some(frame) = backup.next_frame()?
+            {
+                let encoded = backup.encoder.encode(&frame);
+                if bytes.is_empty() { bytes = encoded } else { bytes.extend(encoded) }
+            }
+            Ok((!bytes.is_empty()).then_some((bytes, backup)))
+        };
+        self.inner.pool.run_alone(read).await
     }
 }
 
