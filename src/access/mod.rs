@@ -6,7 +6,7 @@ mod keys;
 mod role;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -34,12 +34,21 @@ pub struct Caller(Option<Arc<Grant>>);
 struct Grant {
     entry: Entry,
     key: Option<Key>,
+    /// The full names of the entry's containers, if it is limited to some.
+    scope: Option<HashSet<String>>,
     revoked: CancellationToken,
 }
 
 impl Grant {
     fn new(entry: Entry) -> Arc<Self> {
-        Arc::new(Self { key: entry.key.as_deref().and_then(Key::parse), entry, revoked: CancellationToken::new() })
+        let full_name = |name: &String| name.strip_prefix("default/").unwrap_or(name).to_owned();
+        let scope = entry.containers.as_ref().map(|names| names.iter().map(full_name).collect());
+        Arc::new(Self {
+            key: entry.key.as_deref().and_then(Key::parse),
+            scope,
+            entry,
+            revoked: CancellationToken::new(),
+        })
     }
 
     /// How long the token is still valid, if it expires at all. It fails once it has.
@@ -96,8 +105,7 @@ impl Caller {
 
     /// `container` is a full name, and so a bare one in the default database.
     pub fn may_use(&self, container: &str) -> bool {
-        self.scope()
-            .is_none_or(|names| names.iter().any(|name| name.strip_prefix("default/").unwrap_or(name) == container))
+        self.scope().is_none_or(|names| names.contains(container))
     }
 
     /// The container that a request names, if this caller may use it.
@@ -114,8 +122,8 @@ impl Caller {
         expiry.unwrap_or_else(|| Error::new(Reason::TokenRevoked, "the token has been revoked or changed"))
     }
 
-    fn scope(&self) -> Option<&[String]> {
-        self.0.as_ref()?.entry.containers.as_deref()
+    fn scope(&self) -> Option<&HashSet<String>> {
+        self.0.as_ref()?.scope.as_ref()
     }
 
     fn allow(&self, allowed: bool, why_not: impl FnOnce() -> String) -> Result<()> {
