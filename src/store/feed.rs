@@ -1,6 +1,9 @@
 //! Finds positions in a container's change feed, and reads a page of it. This runs on the threads that read.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use super::{
     ticket::Ticket,
@@ -14,8 +17,12 @@ use crate::{
     storage::Snapshot,
 };
 
-/// About how many entries one read looks at, however few it finds.
-const SCAN_ENTRIES: usize = 4096;
+/// About how many entries one read looks at, however few it finds. The simulation's feeds are short.
+const SCAN_ENTRIES: usize = if cfg!(test) { 16 } else { 4096 };
+/// A read that knows where a partition's entries are may look at this many.
+const LISTED_SCAN_ENTRIES: usize = 2 * SCAN_ENTRIES;
+/// Fewer entries than this are quicker to read than to jump over. On remote storage it takes [`SCAN_ENTRIES`].
+const SHORTEST_JUMP: usize = SCAN_ENTRIES.div_ceil(128);
 /// A batch is split only if it would not fit a gRPC client's default limit. That takes large items, which it
 /// deleted or found expired.
 const BATCH_BYTES: usize = (4 << 20) - (16 << 10);
@@ -31,6 +38,8 @@ pub struct Selection {
     pub key_filter: Option<KeyFilter>,
     /// The earliest time.
     pub since: Option<Timestamp>,
+    /// Whether a read has found too many items under `prefix` to list them.
+    pub is_large: AtomicBool,
 }
 
 impl Selection {
@@ -172,10 +181,24 @@ impl<'a> Page<'a> {
             + Cursor::text_bytes(part.shard.settings.schema.shard_count);
         let fitting = self.most_bytes.saturating_sub(self.bytes) / typical_bytes + 1;
         let mut limit = self.most_count.saturating_sub(self.changes.len()).min(fitting) + 1;
-        while after < last
-            && self.changes.len() + chosen.len() < self.most_count
-            && (self.scanned < SCAN_ENTRIES || after == start)
-        {
+        let shortest_jump = if self.view.snapshot.is_remote() { SCAN_ENTRIES } else { SHORTEST_JUMP };
+        let mut listed: Option<Vec<Revision>> = None;
+        while after < last && self.changes.len() + chosen.len() < self.most_count {
+            if self.scanned >= SCAN_ENTRIES && after > start {
+                listed = match listed {
+                    _ if self.scanned >= LISTED_SCAN_ENTRIES && listed.is_some() => break,
+                    None => self.list_partition(part)?,
+                    listed => listed,
+                };
+                let Some(numbers) = &listed else { break };
+                let Some(next) = numbers.get(numbers.partition_point(|number| *number <= after)) else {
+                    return Ok((chosen, last));
+                };
+                if next - after > shortest_jump as u64 {
+                    // The entry after it tells whether its batch goes on.
+                    (after, limit) = (next - 1, 2);
+                }
+            }
             let mut found = self.view.snapshot.feed(&part.shard, after + 1..last + 1, limit)?;
             self.scanned += found.len();
             // The last batch may go on, so it is left to the next round.
@@ -191,6 +214,20 @@ impl<'a> Page<'a> {
             (after, limit) = (unfinished.map_or(last, |batch| after.max(batch - 1)), 2 * limit);
         }
         Ok((chosen, after))
+    }
+
+    /// The numbers of all the entries that the reader can want, in order, if those are the latest versions of a few items.
+    /// It spares a small partition's reader the entries of all the others.
+    fn list_partition(&self, part: &ShardView) -> Result<Option<Vec<Revision>>> {
+        let Selection { feed, prefix, is_large, .. } = self.selection;
+        if *feed != ChangeFeed::Latest || prefix.is_empty() || is_large.load(Relaxed) {
+            return Ok(None);
+        }
+        let headers = self.view.snapshot.scan(&part.shard, prefix, None, SCAN_ENTRIES)?;
+        is_large.store(headers.len() == SCAN_ENTRIES, Relaxed);
+        let mut numbers = Vec::from_iter(headers.iter().map(|header| header.revision));
+        numbers.sort_unstable();
+        Ok((numbers.len() < SCAN_ENTRIES).then_some(numbers))
     }
 
     /// Those that the reader wants. A latest version comes with its item's present header, which a touch that

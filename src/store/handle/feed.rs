@@ -54,7 +54,8 @@ impl Store {
         self.read_view(&name.clone(), Scope::All, move |view| {
             let feed = view.settings().change_feed.serve(feed)?;
             let since = if let Start::At(time) = start { Some(time) } else { None };
-            let selection = Arc::new(Selection { feed, prefix: view.prefix(partition.as_ref())?, key_filter, since });
+            let prefix = view.prefix(partition.as_ref())?;
+            let selection = Arc::new(Selection { feed, prefix, key_filter, since, is_large: false.into() });
             let cursor = feed::resolve(&view, feed, &start)?;
             Ok(FeedWatch { store, name, epoch: view.first().shard.epoch(), selection, cursor, signals: None })
         })
