@@ -37,7 +37,7 @@ pub(super) struct Inner {
     pub store: Store,
     tokens: Tokens,
     stopping: CancellationToken,
-    pub metrics: Metrics,
+    pub metrics: Arc<Metrics>,
     pub quotas: Quotas,
     outbox: Arc<Outbox>,
     push_guard: OnceLock<Arc<Guard>>,
@@ -67,7 +67,7 @@ impl Arrival {
 impl Service {
     /// Streams and long polls end with UNAVAILABLE once `stopping` is cancelled. It needs a tokio runtime.
     pub fn new(store: Store, tokens: Tokens, stopping: CancellationToken) -> Self {
-        let (metrics, outbox) = (Metrics::new(&store), Arc::<Outbox>::default());
+        let (metrics, outbox) = (Arc::new(Metrics::new(&store)), Arc::<Outbox>::default());
         tokio::spawn(stopping.clone().run_until_cancelled_owned(outbox.clone().close_stuck_connections()));
         tokio::spawn(stopping.clone().run_until_cancelled_owned(store.clone().run_filters()));
         tokio::spawn(stopping.clone().run_until_cancelled_owned(store.clone().run_builds()));

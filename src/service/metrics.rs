@@ -62,7 +62,7 @@ impl Metrics {
         self.latency.get_or_create(&[("method", method)]).observe(latency.as_secs_f64());
     }
 
-    pub async fn render(&self, store: &Store, caller: &Caller) -> String {
+    pub async fn render(self: &Arc<Self>, store: &Store, caller: &Caller) -> String {
         let mut scraped = Registry::with_prefix("lapsedb");
         let mut gauge = |name, help, value| register::<Gauge<f64, AtomicU64>>(&mut scraped, name, help).set(value);
         let serving = *store.health().borrow() == Health::Serving;
@@ -75,19 +75,23 @@ impl Metrics {
         if let Some(engine) = store.engine_statistics() {
             describe_engine(scraped.sub_registry_with_prefix("engine"), engine);
         }
-        let figures = store.all_stats().await;
-        if let Ok(figures) = &figures {
-            self.describe_pushes(&mut scraped, figures, caller);
-        }
-        let mut figures = figures.unwrap_or_default();
-        figures.retain(|(stats, _)| caller.may_use(&stats.settings.name.container));
-        describe_containers(&mut scraped, &figures);
+        let (figures, metrics, caller) = (store.all_stats().await, self.clone(), caller.clone());
+        // With thousands of containers this takes long enough to hold up the calls on the same worker.
+        let encode = move || {
+            let (mut figures, slot) = figures.map(|(all, slot)| (all, Some(slot))).unwrap_or_default();
+            if slot.is_some() {
+                metrics.describe_pushes(&mut scraped, &figures, &caller);
+            }
+            figures.retain(|(stats, _)| caller.may_use(&stats.settings.name.container));
+            describe_containers(&mut scraped, &figures);
 
-        let mut text = String::new();
-        // Writing to a string cannot fail.
-        let _ = [&self.registry, &scraped].into_iter().try_for_each(|registry| encode_registry(&mut text, registry));
-        let _ = encode_eof(&mut text);
-        text
+            let mut text = String::new();
+            // Writing to a string cannot fail.
+            let _ = [&metrics.registry, &scraped].into_iter().try_for_each(|each| encode_registry(&mut text, each));
+            let _ = encode_eof(&mut text);
+            text
+        };
+        tokio::task::spawn_blocking(encode).await.unwrap_or_default()
     }
 
     /// `figures` has every subscription, so the counts of any other are forgotten.

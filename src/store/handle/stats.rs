@@ -9,7 +9,7 @@ use std::{
 use super::store::Store;
 use crate::{
     model::{Name, RequestUnits, Result, Settings, Shard, Subscription, SubscriptionOptions, Timestamp},
-    quota::Holder,
+    quota::{Holder, Permit},
     storage::Snapshot,
     store::{
         expiry,
@@ -67,11 +67,11 @@ impl Store {
     }
 
     /// Every container's figures, for monitoring. That must work while commits fail, so this does
-    /// not wait for its time to be durable.
-    pub async fn all_stats(&self) -> Result<Vec<(Stats, Vec<SubscriptionStats>)>> {
+    /// not wait for its time to be durable. The next call waits until the permit is dropped.
+    pub async fn all_stats(&self) -> Result<(Vec<(Stats, Vec<SubscriptionStats>)>, Permit)> {
         let (slot, inner) = (self.inner.lanes.metrics.take(Holder::Anyone).await?, self.inner.clone());
         let read = move || {
-            let (_slot, snapshot, now) = (slot, inner.reader.storage.snapshot()?, inner.reader.time.now());
+            let (snapshot, now) = (inner.reader.storage.snapshot()?, inner.reader.time.now());
             let figures = |shards: &[Arc<Shard>]| {
                 let (mut stats, mut subscriptions) = (Stats::new(&shards[0].settings, now), BTreeMap::new());
                 for shard in shards {
@@ -85,7 +85,8 @@ impl Store {
                 .chunk_by(|one, other| one.name().container == other.name().container)
                 .filter(|shards| !shards[0].name().container.is_database_record())
                 .map(figures)
-                .collect()
+                .collect::<Result<_>>()
+                .map(|all| (all, slot))
         };
         self.inner.pool.run_alone(read).await
     }
