@@ -19,8 +19,6 @@ use crate::{
 
 /// About how many entries one read looks at, however few it finds. The simulation's feeds are short.
 const SCAN_ENTRIES: usize = if cfg!(test) { 16 } else { 4096 };
-/// A read that knows where a partition's entries are may look at this many.
-const LISTED_SCAN_ENTRIES: usize = 2 * SCAN_ENTRIES;
 /// Fewer entries than this are quicker to read than to jump over. On remote storage it takes [`SCAN_ENTRIES`].
 const SHORTEST_JUMP: usize = SCAN_ENTRIES.div_ceil(128);
 /// A batch is split only if it would not fit a gRPC client's default limit. That takes large items, which it
@@ -182,15 +180,15 @@ impl<'a> Page<'a> {
         let fitting = self.most_bytes.saturating_sub(self.bytes) / typical_bytes + 1;
         let mut limit = self.most_count.saturating_sub(self.changes.len()).min(fitting) + 1;
         let shortest_jump = if self.view.snapshot.is_remote() { SCAN_ENTRIES } else { SHORTEST_JUMP };
-        let mut listed: Option<Vec<Revision>> = None;
-        while after < last && self.changes.len() + chosen.len() < self.most_count {
-            if self.scanned >= SCAN_ENTRIES && after > start {
-                listed = match listed {
-                    _ if self.scanned >= LISTED_SCAN_ENTRIES && listed.is_some() => break,
-                    None => self.list_partition(part)?,
-                    listed => listed,
-                };
-                let Some(numbers) = &listed else { break };
+        let mut listed = None;
+        while after < last
+            && self.changes.len() + chosen.len() < self.most_count
+            && (self.scanned < SCAN_ENTRIES || after == start)
+        {
+            if listed.is_none() && after > start && last - after > SCAN_ENTRIES as u64 {
+                listed = self.list_partition(part)?;
+            }
+            if let Some(numbers) = &listed {
                 let Some(next) = numbers.get(numbers.partition_point(|number| *number <= after)) else {
                     return Ok((chosen, last));
                 };
