@@ -164,8 +164,12 @@ impl Writer {
         let (deleted, deleted_bytes) =
             (read_all(&*published.view, Table::Deleted.all().range())?, published.live.deleted);
         drop(published);
+        let mut writes = Vec::new();
         for (key, _) in deleted {
-            self.delete_contents(key[1..].try_into().map(u64::from_be_bytes).map_err(Error::damaged)?)?;
+            self.delete_contents(key[1..].try_into().map(u64::from_be_bytes).map_err(Error::damaged)?, &mut writes)?;
+        }
+        if !writes.is_empty() {
+            self.commit_upkeep(writes)?;
         }
         if deleted_bytes != Some(0) {
             let _saved = self.saved.lock();
@@ -176,22 +180,25 @@ impl Writer {
         self.engine.reclaim(&|| self.commit_upkeep(Vec::new()))
     }
 
-    /// Removes what a deleted shard held, a slice to a commit so that the actor gets its turns.
-    fn delete_contents(&self, shard: u64) -> Result<()> {
+    /// Removes what a deleted shard held, a slice to a commit so that the actor gets its turns. It leaves the last of
+    /// its `writes` uncommitted, so that small shards share a commit.
+    fn delete_contents(&self, shard: u64, writes: &mut Vec<Write>) -> Result<()> {
         for table in Table::CONTENTS {
             let mut range = table.of(shard).range();
             loop {
-                let mut writes = Vec::new();
+                if writes.len() >= DELETE_SLICE {
+                    self.commit_upkeep(std::mem::take(writes))?;
+                }
                 self.published().view.scan_keys(range.clone(), &mut |key| {
                     writes.push(Key { bytes: key.into() }.remove());
                     if writes.len() < DELETE_SLICE { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
                 })?;
-                let Some(last) = writes.last() else { break };
+                let Some(last) = writes.get(DELETE_SLICE - 1) else { break };
                 range.start = [&last.key[..], &[0]].concat();
-                self.commit_upkeep(writes)?;
             }
         }
-        self.commit_upkeep(vec![Table::Deleted.of(shard).remove()])
+        writes.push(Table::Deleted.of(shard).remove());
+        Ok(())
     }
 }
 
