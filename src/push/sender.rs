@@ -31,8 +31,10 @@ use crate::{
 };
 
 /// How many posts a node may have under way, and how many of them for one container.
-pub const POSTS: usize = 1024;
+pub const POSTS: usize = 2048;
 const CONTAINER_POSTS: usize = 768;
+/// So many of them are only for containers that have no other, or a hundred endpoints that hang could take them all.
+const RESERVED_POSTS: usize = 1024;
 const LEAST_WINDOW: usize = 8;
 const LARGEST_WINDOW: usize = 256;
 const QUICK_REPLY: Duration = Duration::from_millis(100);
@@ -99,7 +101,9 @@ struct Finished {
 
 impl Shared {
     pub fn new(store: Store, guard: Arc<Guard>, tallies: Arc<Tallies>, stopping: CancellationToken) -> Result<Self> {
-        let ([least, most, total], posts) = (MEMORY, NestedQuota::new(0, CONCURRENCY, CONTAINER_POSTS, POSTS));
+        let [least, most, total] = MEMORY;
+        let posts =
+            NestedQuota::new(0, CONCURRENCY, CONTAINER_POSTS, POSTS - RESERVED_POSTS).with_reserve(RESERVED_POSTS);
         let memory = Arc::new(NestedQuota::new(least, most, total, total));
         Ok(Self { store, stopping, endpoints: Endpoints::new(guard)?, tallies, posts, memory })
     }

@@ -1,7 +1,7 @@
 //! A quota that its holders share as equals.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
 };
 
@@ -29,11 +29,19 @@ struct State {
     total: usize,
     /// Any holder may have this much, even if that exceeds the total.
     minimum: usize,
+    /// A holder that has nothing may exceed the total by this much.
+    reserve: usize,
     used: usize,
     held: HashMap<Holder, usize>,
+    /// No queue is empty.
     waiting: HashMap<Holder, VecDeque<Waiter>>,
+    /// The holders that wait, in the order in which they are served.
+    ranks: BTreeMap<Rank, Holder>,
     arrivals: u64,
 }
+
+/// What a holder has, and when its first waiter came.
+type Rank = (usize, u64);
 
 struct Waiter {
     amount: usize,
@@ -51,12 +59,18 @@ pub struct Permit {
 impl Quota {
     /// A holder that is alone can have `for_one` of the `total`.
     pub fn new(for_one: usize, total: usize) -> Self {
-        let (held, waiting) = Default::default();
-        Self(Arc::new(Mutex::new(State { for_one, total, minimum: 0, used: 0, held, waiting, arrivals: 0 })))
+        let (minimum, reserve, used, held, waiting, ranks, arrivals) = Default::default();
+        Self(Arc::new(Mutex::new(State { for_one, total, minimum, reserve, used, held, waiting, ranks, arrivals })))
     }
 
     pub fn with_minimum(self, minimum: usize) -> Self {
         self.0.lock().minimum = minimum;
+        self
+    }
+
+    /// Adds room that is only for holders that have nothing.
+    pub(super) fn with_reserve(self, reserve: usize) -> Self {
+        self.0.lock().reserve = reserve;
         self
     }
 
@@ -76,9 +90,15 @@ impl Quota {
         {
             let state = &mut *self.0.lock();
             state.arrivals += 1;
-            let queue = state.waiting.entry(holder.clone()).or_default();
-            queue.retain(|waiter| !waiter.grant.is_closed());
-            queue.push_back(Waiter { amount: amount.min(state.for_one), arrival: state.arrivals, grant });
+            let waiter = Waiter { amount: amount.min(state.for_one).max(1), arrival: state.arrivals, grant };
+            state.rerank(&holder, |state| {
+                let queue = state.waiting.entry(holder.clone()).or_default();
+                // Those that have left are forgotten before the queue grows.
+                if queue.len() == queue.capacity() {
+                    queue.retain(|waiter| !waiter.grant.is_closed());
+                }
+                queue.push_back(waiter);
+            });
         }
         self.release(&holder, 0);
         // A waiter is removed unanswered only after this future has been dropped.
@@ -113,39 +133,63 @@ impl State {
         self.held.get(holder).copied().unwrap_or(0)
     }
 
+    /// If it is false, it is so for any greater `held` or `amount`.
     fn admits(&self, held: usize, amount: usize) -> bool {
-        let is_fair = |free: usize| held == 0 || (held + amount) * (self.total - self.for_one) <= free * self.for_one;
-        held + amount <= self.minimum || self.total.checked_sub(self.used + amount).is_some_and(is_fair)
+        let is_fair = |free: usize| (held + amount) * (self.total - self.for_one) <= free * self.for_one;
+        held + amount <= self.minimum
+            || (held == 0 && self.used + amount <= self.total + self.reserve)
+            || self.total.checked_sub(self.used + amount).is_some_and(is_fair)
     }
 
     fn add(&mut self, holder: &Holder, amount: usize) {
         self.used += amount;
-        *self.held.entry(holder.clone()).or_default() += amount;
+        self.rerank(holder, |state| *state.held.entry(holder.clone()).or_default() += amount);
     }
 
     fn remove(&mut self, holder: &Holder, amount: usize) {
         self.used -= amount;
-        if let Some(held) = self.held.get_mut(holder) {
-            *held -= amount;
-            if *held == 0 {
-                self.held.remove(holder);
+        self.rerank(holder, |state| {
+            if let Some(held) = state.held.get_mut(holder) {
+                *held -= amount;
+                if *held == 0 {
+                    state.held.remove(holder);
+                }
             }
-        }
+        });
     }
 
+    fn rank(&self, holder: &Holder) -> Option<Rank> {
+        let first = self.waiting.get(holder)?.front()?;
+        Some((self.held(holder), first.arrival))
+    }
+
+    /// Every change to what a holder has or waits for goes through here.
+    fn rerank<T>(&mut self, holder: &Holder, change: impl FnOnce(&mut Self) -> T) -> T {
+        let ranked = self.rank(holder).and_then(|rank| self.ranks.remove(&rank));
+        let outcome = change(self);
+        if let Some(rank) = self.rank(holder) {
+            self.ranks.insert(rank, ranked.unwrap_or_else(|| holder.clone()));
+        }
+        outcome
+    }
+
+    /// It looks at no waiter while the quota is full, since thousands may be waiting then.
     fn next_grant(&mut self) -> Option<(Holder, Waiter)> {
-        self.waiting.retain(|_, queue| {
-            while queue.pop_front_if(|waiter| waiter.grant.is_closed()).is_some() {}
-            !queue.is_empty()
-        });
-        let candidates = self.waiting.iter().filter_map(|(holder, queue)| {
-            let (held, first) = (self.held(holder), queue.front()?);
-            self.admits(held, first.amount).then_some(((held, first.arrival), holder))
-        });
-        let holder = candidates.min_by_key(|(rank, _)| *rank)?.1.clone();
-        let waiter = self.waiting.get_mut(&holder)?.pop_front()?;
-        self.add(&holder, waiter.amount);
-        Some((holder, waiter))
+        loop {
+            let can_go = |((held, _), holder): &(&Rank, &Holder)| {
+                let first = self.waiting.get(holder).and_then(VecDeque::front);
+                first.is_some_and(|first| first.grant.is_closed() || self.admits(*held, first.amount))
+            };
+            let holder = self.ranks.iter().take_while(|((held, _), _)| self.admits(*held, 1)).find(can_go)?.1.clone();
+            let waiter = self.rerank(&holder, |state| {
+                let queue = state.waiting.get_mut(&holder)?;
+                if queue.len() > 1 { queue.pop_front() } else { state.waiting.remove(&holder)?.pop_front() }
+            })?;
+            if !waiter.grant.is_closed() {
+                self.add(&holder, waiter.amount);
+                return Some((holder, waiter));
+            }
+        }
     }
 }
 
@@ -222,6 +266,33 @@ mod tests {
         assert!(greedy.as_mut().now_or_never().is_none());
         drop(modest.now_or_never().unwrap());
         assert_eq!(greedy.now_or_never().unwrap().amount(), 1);
+    }
+
+    #[test]
+    fn a_large_waiter_holds_up_no_other_holder_and_not_its_own_once_it_has_left() {
+        let quota = Quota::new(10, 10);
+        let mut held = take_all(&quota, 1);
+        let mut large = Box::pin(quota.take(Connection(2), 5));
+        let (mut behind, mut other) = (pin!(quota.take(Connection(2), 1)), pin!(quota.take(Connection(3), 1)));
+        assert!(
+            [large.as_mut(), behind.as_mut(), other.as_mut()].into_iter().all(|each| each.now_or_never().is_none())
+        );
+
+        held.truncate(8);
+        held.push(other.now_or_never().unwrap());
+        assert!(behind.as_mut().now_or_never().is_none());
+        drop(large);
+        held.pop();
+        drop((behind.now_or_never().unwrap(), held));
+        let state = quota.0.lock();
+        assert!(state.used == 0 && state.waiting.is_empty() && state.ranks.is_empty());
+    }
+
+    #[test]
+    fn the_reserve_is_only_for_holders_that_have_nothing() {
+        let quota = Quota::new(4, 4).with_reserve(2);
+        let held: Vec<_> = (0..4).map(|holder| take_all(&quota, holder)).collect();
+        assert_eq!(held.iter().map(Vec::len).collect::<Vec<_>>(), [4, 1, 1, 0]);
     }
 
     #[test]

@@ -30,6 +30,11 @@ impl NestedQuota {
         Self { outer: Quota::new(for_group, total), inner: Mutex::default(), for_member, for_group, minimum }
     }
 
+    /// Adds room that is only for groups that have nothing.
+    pub fn with_reserve(self, reserve: usize) -> Self {
+        Self { outer: self.outer.with_reserve(reserve), ..self }
+    }
+
     /// A permit for nothing, which can grow.
     pub fn empty(&self, group: Holder, member: Holder) -> NestedPermit {
         let new = || Quota::new(self.for_member, self.for_group).with_minimum(self.minimum);

@@ -216,12 +216,41 @@ async fn endpoints_that_hang_hold_a_few_posts_each_and_delay_no_other() {
     assert!(quick.is_quiet() && hanging.is_quiet());
 }
 
+/// Both ends of every post are in this process, and the soft limit is often 1,024.
+fn allow_many_descriptors() {
+    let descriptors = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: descriptors.current.map(|soft| soft.max(8192)), ..descriptors })
+        .unwrap();
+}
+
+#[tokio::test]
+async fn a_container_can_post_while_others_hang_on_all_the_shared_posts() {
+    allow_many_descriptors();
+    let (node, _, mut quick) = pushing(None).await;
+    let (mut hanging, mut held, mut workers) = (Receiver::start().await, Vec::new(), Vec::new());
+    for (numbers, count) in [(0..135, 1000), (135..165, 1030)] {
+        for container in numbers.map(|number| node.on(&number.to_string())) {
+            container.create_container(Some(1)).await;
+            workers.push(Worker::subscribe(&container, "s", to(&hanging.url())).await.unwrap());
+            container.load((0..8).map(|id| item(id, None))).await;
+        }
+        node.advance(1000);
+        while held.len() < count {
+            held.push(hanging.next().await);
+        }
+    }
+    expire(&node, 0..20).await;
+    for _ in 0..20 {
+        quick.next().await.accept();
+    }
+    for worker in &workers[..10] {
+        assert!(worker.peek(false).await.iter().all(|each| each.reason.is_empty()), "a post had to time out first");
+    }
+}
+
 #[tokio::test]
 async fn containers_whose_endpoints_all_hang_leave_room_for_another() {
-    // Both ends of every post are in this process, and the soft limit is often 1,024.
-    let descriptors = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: descriptors.current.map(|soft| soft.max(4096)), ..descriptors })
-        .unwrap();
+    allow_many_descriptors();
     let (node, _, mut quick) = pushing(None).await;
     let mut hanging = Receiver::start().await;
     for container in ["first", "second"].map(|name| node.on(name)) {
@@ -243,7 +272,7 @@ async fn containers_whose_endpoints_all_hang_leave_room_for_another() {
     while !hanging.is_quiet() {
         held.push(hanging.next().await);
     }
-    assert!(held.len() < 1000, "{} of the node's 1,024 posts hang", held.len());
+    assert!(held.len() < 1000, "{} of the node's 1,024 shared posts hang", held.len());
 }
 
 #[tokio::test]
