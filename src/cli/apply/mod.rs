@@ -62,9 +62,10 @@ impl Arguments {
 
         // Nothing is printed between steps, since a reader that left would end the command with success.
         let count = counted(steps.len(), "change");
-        let (taken, failure) = step::take_all(steps, connection, self.force).await;
+        let (taken, mut failures) = step::take_all(steps, connection, self.force).await;
         let printed = output.many(&taken);
-        if let Some((step, error)) = failure {
+        if let Some((step, error)) = failures.pop() {
+            failures.iter().for_each(|(step, error)| note(&format!("could not {step}: {error:#}")));
             return Err(error.context(format!("after {} of {count}, could not {step}", taken.len())));
         }
         if !self.no_wait {

@@ -40,15 +40,18 @@ pub enum Request {
     DeleteSubscription(DeleteSubscriptionRequest),
 }
 
-/// Takes each container's steps in order, and no more once one has failed. Returns those that it took, and the first
-/// that failed. No container is deleted until all the other steps are taken.
-pub async fn take_all(steps: Vec<Step>, connection: &Connection, force: bool) -> (Vec<Step>, Option<(Step, Error)>) {
+/// Takes each container's steps in order. After a failure it begins no further container, but finishes the others that it
+/// has begun, or one might be left without an index. No container is deleted until all the other steps are taken.
+///
+/// Returns the steps that it took, and those that failed.
+pub async fn take_all(steps: Vec<Step>, connection: &Connection, force: bool) -> (Vec<Step>, Vec<(Step, Error)>) {
     let (has_failed, mut outcomes) = (AtomicBool::new(false), Vec::new());
     let take_in_order = async |steps: &[Step]| {
-        let mut outcomes = Vec::new();
+        let (mut outcomes, mut goes_on) = (Vec::new(), !has_failed.load(Relaxed));
         for step in steps {
-            let outcome = if has_failed.load(Relaxed) { None } else { Some(step.take(connection, force).await) };
-            has_failed.fetch_or(matches!(outcome, Some(Err(_))), Relaxed);
+            let outcome = if goes_on { Some(step.take(connection, force).await) } else { None };
+            goes_on = matches!(outcome, Some(Ok(())));
+            has_failed.fetch_or(!goes_on, Relaxed);
             outcomes.push(outcome);
         }
         outcomes
@@ -59,15 +62,15 @@ pub async fn take_all(steps: Vec<Step>, connection: &Connection, force: bool) ->
         outcomes.extend(containers.map(&take_in_order).buffered(CONTAINERS_AT_ONCE).concat().await);
     }
 
-    let (mut taken, mut failure) = (Vec::new(), None);
+    let (mut taken, mut failures) = (Vec::new(), Vec::new());
     for (step, outcome) in steps.into_iter().zip(outcomes) {
         match outcome {
             Some(Ok(())) => taken.push(step),
-            Some(Err(error)) => failure = failure.or(Some((step, error))),
+            Some(Err(error)) => failures.push((step, error)),
             None => {}
         }
     }
-    (taken, failure)
+    (taken, failures)
 }
 
 impl Step {

@@ -218,10 +218,11 @@ async fn a_step_that_fails_says_how_far_it_got_and_a_second_run_goes_on() {
     let failed = shell.apply(json!([{ "name": "d", "partition_key_path": "/k", "subscriptions": [hook] }]), "").await;
     assert_eq!(failed.fails(2, r#"after 1 of 2 changes, could not create subscription "s""#).stdout.lines().count(), 1);
 
-    // Containers are worked on together, but none is deleted after a failure.
-    let mut many = Vec::from_iter((0..50).map(|number| json!({ "name": format!("n{number}") })));
+    // Containers are worked on together, and a failure in one neither leaves another half done nor lets any be deleted.
+    let other = |number| json!({ "name": format!("n{number}"), "subscriptions": [{ "name": "a" }, { "name": "b" }] });
+    let mut many = Vec::from_iter((0..10).map(other));
     many.push(json!({ "name": "d", "partition_key_path": "/k", "subscriptions": [hook] }));
-    let failed = shell.apply(many.into(), "--prune --force").await.fails(2, "after 50 of 52 changes");
+    let failed = shell.apply(many.into(), "--prune --force").await.fails(2, "after 30 of 32 changes");
     assert!(failed.stdout.lines().all(|line| line.contains(r#""action":"create""#)));
     node.on("c").stats().await;
 
