@@ -185,7 +185,10 @@ impl<'a> Page<'a> {
             && self.changes.len() + chosen.len() < self.most_count
             && (self.scanned < SCAN_ENTRIES || after == start)
         {
-            if listed.is_none() && after > start && last - after > SCAN_ENTRIES as u64 {
+            // How many more entries it would look at to fill the page, by what it has found so far.
+            let found_count = self.changes.len() + chosen.len();
+            let expected = self.scanned.saturating_mul(self.most_count - found_count) / (found_count + 1);
+            if listed.is_none() && expected > SCAN_ENTRIES / 4 && last - after > SCAN_ENTRIES as u64 {
                 listed = self.list_partition(part)?;
             }
             if let Some(numbers) = &listed {
