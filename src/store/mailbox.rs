@@ -37,7 +37,7 @@ const SMALLEST_SPLIT: usize = 32;
 /// A shard is lightly loaded if its commands weigh less than this, and have fewer bytes than that.
 const LIGHT_WEIGHT: usize = 32;
 const LIGHT_BYTES: usize = 128 << 10;
-/// When this many shards are ready, they do not wait for a leader.
+/// When this many shards are ready or overdue, they do not wait for a leader.
 const CROWD: usize = 32;
 /// How many slots the ready shards that only a timer has woken may fill: one step's worth.
 const TIMER_SLOTS: usize = 128;
@@ -359,7 +359,9 @@ impl Mailbox {
     /// Wakes a thread if a shard can have its turn, or waits for a leader with no alarm set for it.
     fn call_thread(&self, state: &State) {
         let has_alarm = || state.alarm.zip(state.linger.end()).is_some_and(|(alarm, end)| alarm <= end);
-        if !state.ready[Lane::Fast as usize].is_empty() && (!has_alarm() || state.next_ready(Lane::Fast).is_some()) {
+        let has_ready = || !has_alarm() || state.next_ready(Lane::Fast).is_some();
+        let can_admit = state.overdue.len() > 0 && state.filled_slots < TIMER_SLOTS;
+        if can_admit || (!state.ready[Lane::Fast as usize].is_empty() && has_ready()) {
             self.changed[Lane::Fast as usize].notify_one();
         }
     }
@@ -375,7 +377,7 @@ impl State {
     /// The place in a lane of the first shard that does not wait for a leader.
     fn next_ready(&self, lane: Lane) -> Option<usize> {
         let ready = &self.ready[lane as usize];
-        let lingers = lane == Lane::Fast && ready.len() < CROWD && self.linger.end().is_some();
+        let lingers = lane == Lane::Fast && ready.len() + self.overdue.len() < CROWD && self.linger.end().is_some();
         ready.iter().position(|name| !(lingers && self.queues.get(name).is_some_and(Queue::is_light)))
     }
 

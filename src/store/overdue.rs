@@ -3,7 +3,7 @@
 //! Thousands may fall due together, and each may need many turns. In one queue with the rest, they would make a shard
 //! with a single expiry or write wait for all of them. So they join the mailbox's queue only a step's worth at a time.
 //! Half of that goes round them in order, so that none starves. The other half goes to those that fell behind last,
-//! and so a shard that keeps up is served at once.
+//! so a shard that keeps up goes ahead of a crowd that fell due before it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -30,6 +30,10 @@ pub struct Waiting {
 }
 
 impl Overdue {
+    pub fn len(&self) -> usize {
+        self.by_arrival.len()
+    }
+
     pub fn push(&mut self, waiting: Waiting) -> Place {
         self.arrival_count += 1;
         self.by_time.insert((waiting.since, self.arrival_count));
