@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use memchr::memmem::FinderRev;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use quick_cache::{Weighter, sync::Cache};
 
@@ -11,7 +12,7 @@ use super::{reply::Reply, request::Request};
 use crate::{
     model::{
         Address, ContainerRid, DatabaseRid, Error, ItemKey, ItemRid, Kind, Name, PartitionKey, Result, Revision,
-        Settings, json,
+        Settings, json, limits,
     },
     service::{PageRequest, database_not_found},
 };
@@ -157,15 +158,17 @@ impl Names {
 
     /// The same for the items among a query's rows. It adds a fifth to the cost of a page, and so is only worth it
     /// for the Python SDK, which names a row that it is handed by its `_self`.
-    pub fn remember_rows(&self, rows: &[String]) {
+    pub fn remember_rows(&self, container: &Container, rows: &[String]) {
+        let parent = format!("{}docs/", container.rid.link());
+        let finder = FinderRev::new(&parent);
         let remember = |row: &str| {
             let tail = &row[row.floor_char_boundary(row.len().saturating_sub(SYSTEM_PROPERTY_BYTES))..];
-            let start = memchr::memmem::rfind(tail.as_bytes(), b"/docs/")? + "/docs/".len();
+            let start = finder.rfind(tail)? + parent.len();
             let rid = ItemRid::parse(tail[start..].split_once('/')?.0)?;
             let id = json::children(row).find(|child| child.name() == "id")?;
-            json::unquote(id.value).map(|id| self.keep(rid, &id))
+            json::unquote(id.value).filter(|id| id.len() <= limits::ID_BYTES).map(|id| self.keep(rid, &id))
         };
-        // A query whose first row is no item is unlikely to have one.
+        // It stops at a row that is no item, since the rest are unlikely to be.
         rows.iter().try_for_each(|row| remember(row));
     }
 
@@ -197,11 +200,10 @@ impl Names {
         let rid = ItemRid::parse(request.route.item()).ok_or_else(Error::item_not_found)?;
         let partition = partition.ok_or_else(Error::item_not_found)?;
         let is_meant = |key: &ItemKey| container.rid.item(key) == rid;
-        match self.items.get(&rid) {
-            Some(id) if ItemKey::new(partition, &id).is_ok_and(|key| is_meant(&key)) => return Ok(id.into()),
-            // A query may have made up its rows.
-            _ => self.items.remove(&rid),
-        };
+        if let Some(id) = self.items.get(&rid).filter(|id| ItemKey::new(partition, id).is_ok_and(|key| is_meant(&key)))
+        {
+            return Ok(id.into());
+        }
         self.check_whole_key(request, partition).await?;
         // A resource id is a hash, so the partition's ids are read until one has it. The client is likely to ask for
         // their neighbours next.
@@ -213,7 +215,11 @@ impl Names {
             let keys: Vec<ItemKey> = page.contents.iter().filter_map(key).collect();
             keys.iter().for_each(|key| self.remember(container, key));
             token = match (keys.into_iter().find(is_meant), page.next_token) {
-                (Some(key), _) => return Ok(key.id().to_owned()),
+                (Some(key), _) => {
+                    // This replaces an id that a query has made up.
+                    self.items.insert(rid, key.id().into());
+                    return Ok(key.id().to_owned());
+                }
                 (None, next) if next.is_empty() => return Err(Error::item_not_found()),
                 (None, next) => next,
             };

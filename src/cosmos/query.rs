@@ -35,7 +35,7 @@ pub async fn run(request: &Request<'_>, names: &Names) -> Result<Reply> {
         page.contents.push("null".to_owned());
     }
     if request.is_from_python() {
-        names.remember_rows(&page.contents);
+        names.remember_rows(&container, &page.contents);
     }
     let reply = Reply::page(container.rid, "Documents", &page.contents, &page.next_token).charged(page.charge);
     if !request.is_set("x-ms-documentdb-populatequerymetrics") {
