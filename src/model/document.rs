@@ -46,7 +46,7 @@ impl Document {
 
     /// Takes such an object for a missing key, as Cosmos DB does. So a stored item may have one.
     pub fn parse_leniently<'a>(json: impl Into<Cow<'a, str>>, schema: &Arc<Schema>) -> Result<Self> {
-        Self::read(json.into(), schema, |json| PartitionKey::component(if json.starts_with('{') { "{}" } else { json }))
+        Self::read(json.into(), schema, PartitionKey::lenient_component)
     }
 
     fn read(json: Cow<str>, schema: &Arc<Schema>, read_component: fn(&str) -> Result<PartitionKey>) -> Result<Self> {

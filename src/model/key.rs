@@ -81,6 +81,11 @@ impl PartitionKey {
         }
     }
 
+    /// The same, but any object stands for a missing key, as in Cosmos DB.
+    pub fn lenient_component(json: &str) -> Result<Self> {
+        if json.starts_with('{') { Ok(Self::Missing) } else { Self::component(json) }
+    }
+
     pub fn wrong_type() -> Error {
         Self::refusal("a string, number, bool or null, or {} if it is missing")
     }

@@ -222,13 +222,9 @@ impl Planner<'_> {
             else {
                 break;
             };
-            let values = values.iter().filter_map(|json| match defined(json) {
-                Some(json) if json.starts_with('[') => None,
-                // No item has a scalar that is no key.
-                Some(json) if !json.starts_with('{') => PartitionKey::from_json(json).ok(),
-                // A Cosmos DB client can store an object there, and that stands for a missing key.
-                _ => Some(PartitionKey::Missing),
-            });
+            // No item has a value that is no key.
+            let key = |json| defined(json).map_or(Ok(PartitionKey::Missing), PartitionKey::lenient_component).ok();
+            let values = values.iter().map(String::as_str).filter_map(key);
             keys = values
                 .flat_map(|value| keys.iter().map(move |key| [&key[..], std::slice::from_ref(&value)].concat()))
                 .collect();
