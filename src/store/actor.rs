@@ -130,7 +130,7 @@ impl Actor {
         }
         // Commands that came later would need reads of their own.
         let tops_up = !is_leader || works.len() == 1;
-        let (share, slots) = (STEP.divided(works.len()), works.iter().map(Work::slots).sum());
+        let (count, slots) = (works.len(), works.iter().map(Work::slots).sum());
         let (mut decisions, mut bytes) = (Vec::new(), 0);
         let end = self.time.clock().read().monotonic + LONGEST_DECISION;
         let together = if is_gathered { works.len() } else { 1 };
@@ -139,7 +139,7 @@ impl Actor {
                 group.iter_mut().for_each(|work| work.postponed = Some(Postponed::StepWasFull));
                 continue;
             }
-            let share = Share { lane, purge: (STEP.purge * group[0].slots()).div_ceil(slots), ..share };
+            let share = Share { lane, ..STEP.divided(count, group[0].slots(), slots) };
             let decided = match &mut transaction {
                 Ok(transaction) => self.take_turns(&mut **transaction, group, share, tops_up),
                 Err(error) => Err(error.clone()),

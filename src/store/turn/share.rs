@@ -33,8 +33,10 @@ pub struct Share {
 }
 
 impl Share {
-    pub fn divided(self, parts: usize) -> Self {
-        Self { weight: self.weight.div_ceil(parts), bytes: self.bytes.div_ceil(parts), ..self }
+    /// For one of `parts` shards. The purge is divided by their slots, and the rest evenly.
+    pub fn divided(self, parts: usize, slots: usize, all_slots: usize) -> Self {
+        let purge = (self.purge * slots).div_ceil(all_slots);
+        Self { weight: self.weight.div_ceil(parts), purge, bytes: self.bytes.div_ceil(parts), ..self }
     }
 
     /// How many commands fit, and their keys. That is at least one, unless it is an admin's change to several shards.
